@@ -1,0 +1,53 @@
+// What a native back end offers. The arguments have been validated, and no scaling is `Current`: the layer
+// above turns that into `reset_amax`, a pass with only an amax, and a pass with `FromAmax`.
+//
+// Every function honours `context.noop`. Without elements, a call still writes a per-tensor scale_inv, scale
+// padding and column sums (as zeros), and leaves the amax alone.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "fuse8/norm.hpp"
+#include "fuse8/quantize.hpp"
+#include "fuse8/recipe.hpp"
+#include "fuse8/transpose.hpp"
+
+namespace fuse8 {
+
+// A norm's launch choices for one width, whatever the row count. Each back end derives its own.
+class NormPlan {
+ public:
+  virtual ~NormPlan() = default;
+};
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  // `dbias.out` may be absent, here and in `transpose`.
+  virtual void quantize(const Source& source, const Output& out, const ColumnSums& dbias,
+                        const Context& context) const = 0;
+  virtual void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
+                             const Context& context) const = 0;
+  virtual void transpose(const ConstView& x, const float* scale_inv, const View& out, const ColumnSums& dbias,
+                         const Context& context) const = 0;
+  virtual void swap_first_dims(const ConstView& x, std::int64_t first, std::int64_t second, const View& out,
+                               const Context& context) const = 0;
+
+  virtual void reset_amax(std::span<float* const> amaxes, Device device, const Context& context) const = 0;
+  virtual void compute_scale(const ScaleFromAmax& args, const Context& context) const = 0;
+  // `target` is the FP8 format's largest value, less the margin.
+  virtual void update_delayed_scales(const DelayedUpdate& args, float target,
+                                     const Context& context) const = 0;
+
+  // A plan may depend on nothing but the fields of its key (plan/key.hpp).
+  [[nodiscard]] virtual std::unique_ptr<NormPlan> plan(const NormForward& args, int sm_budget) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<NormPlan> plan(const NormBackward& args, int sm_budget) const = 0;
+  virtual void norm(const NormPlan& plan, const NormForward& args, const NormOptions& options,
+                    const Context& context) const = 0;
+  virtual void norm(const NormPlan& plan, const NormBackward& args, const NormOptions& options,
+                    const Context& context) const = 0;
+};
+
+}  // namespace fuse8

@@ -1,0 +1,57 @@
+// Workspace sizes. They depend on no device, so that one query serves the CPU and every GPU.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "fuse8/context.hpp"
+#include "numerics/scale_layout.hpp"
+
+namespace fuse8 {
+
+// The side of the square tiles in which both back ends work: the largest block of any scaling.
+inline constexpr int kTile = 128;
+
+inline constexpr std::size_t kWorkspaceAlignment = 128;
+
+// The workspace's first aligned byte. Every size below leaves room for the shift.
+template <class T>
+T* workspace_start(const Workspace& workspace) {
+  const std::size_t shift = -reinterpret_cast<std::uintptr_t>(workspace.data) % kWorkspaceAlignment;
+  return reinterpret_cast<T*>(static_cast<char*>(workspace.data) + shift);
+}
+
+// Column sums are taken in two steps: rows of partial sums, this many floats apart, and then their sum.
+constexpr std::int64_t partial_pitch(std::int64_t cols) { return numerics::round_up(cols, 8); }
+
+constexpr std::size_t partials_bytes(std::int64_t partial_rows, std::int64_t cols) {
+  return static_cast<std::size_t>(partial_rows * partial_pitch(cols)) * sizeof(float) + kWorkspaceAlignment;
+}
+
+// dbias has one row of partial sums for each row of tiles.
+constexpr std::size_t dbias_workspace_bytes(std::int64_t rows, std::int64_t cols) {
+  return partials_bytes(numerics::ceil_div(rows, kTile), cols);
+}
+
+// Norm forward on CUDA has a ticket counter, and a counter of finished statistics for each row of tiles.
+// Each has a 32-byte sector to itself, so that waiting on one does not slow the updates of another.
+inline constexpr int kCounterStride = 8;
+constexpr std::size_t norm_counter_bytes(std::int64_t rows) {
+  return static_cast<std::size_t>(numerics::ceil_div(rows, kTile) + 1) * kCounterStride * sizeof(unsigned);
+}
+constexpr std::size_t norm_forward_workspace_bytes(std::int64_t rows) {
+  return norm_counter_bytes(rows) + kWorkspaceAlignment;
+}
+
+// Norm backward splits the rows into at most this many shares (one for each SM, on CUDA), and each share
+// has a row of partial sums for dgamma and one for dbeta.
+constexpr std::int64_t max_backward_shares(std::int64_t rows, int sm_budget) {
+  constexpr int kMostSms = 192;
+  return std::min<std::int64_t>(rows, sm_budget > 0 ? std::min(sm_budget, kMostSms) : kMostSms);
+}
+constexpr std::size_t norm_backward_workspace_bytes(std::int64_t rows, std::int64_t cols, int sm_budget) {
+  return partials_bytes(2 * max_backward_shares(rows, sm_budget), cols);
+}
+
+}  // namespace fuse8

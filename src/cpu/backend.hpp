@@ -1,0 +1,14 @@
+// The CPU back end.
+#pragma once
+
+#include "core/engine.hpp"
+
+namespace fuse8::cpu {
+
+const Engine& engine();
+
+// "avx2" or "baseline". FUSE8_CPU=baseline in the environment forces the second.
+const char* instruction_set();
+int thread_count();
+
+}  // namespace fuse8::cpu

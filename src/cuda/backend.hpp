@@ -1,0 +1,27 @@
+// The CUDA back end. This header needs no CUDA: a build without it links absent.cpp instead.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/engine.hpp"
+#include "fuse8/system.hpp"
+
+namespace fuse8::cuda {
+
+// Throws an UnsupportedError that names `operation` when the device cannot be used.
+const Engine& engine(const char* operation, Device device);
+
+const char* architectures();
+std::vector<CudaDevice> devices();
+std::optional<Device> current_device();
+Device device_of(const void* pointer);
+int compute_capability(Device device);
+void fill_bytes(void* data, int value, std::size_t bytes, Device device, const Context& context);
+
+// Completes a per-tensor FP8 output whose data another library wrote: merges `*found_amax` into `out.amax`,
+// and writes the inverse of `out.scale` to both scale_inv. Null pointers in `out` are skipped.
+void finish_per_tensor(const Output& out, const float* found_amax, Device device, const Context& context);
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,71 @@
+// Each activation is a functor with a value and a slope. `visit_activation` is the only list of them.
+#pragma once
+
+#include "fuse8/source.hpp"
+#include "numerics/scalar.hpp"
+
+namespace fuse8::numerics {
+
+inline constexpr float kLog2e = 1.44269504089F;
+
+struct Logistic {
+  float value;  // sigmoid(u)
+  float slope;  // sigmoid(u) * (1 - sigmoid(u))
+};
+
+// Takes t = -u * log2(e). Unlike a tanh approximation, this keeps relative accuracy in both tails.
+FUSE8_INLINE Logistic logistic(float t) {
+  const float e = fast_exp2(t);
+  const float s = fast_reciprocal(1.0F + e);
+  // e * s is 1 - s without the cancellation; the bound turns Inf * 0 into 1.
+  return {s, at_most(e * s, 1.0F) * s};
+}
+
+// x * sigmoid(x * (linear + cubic * x^2)): GELU's tanh form, QuickGELU and SiLU share this code.
+struct SelfGated {
+  float linear;
+  float cubic;
+
+  // Past 100 the cubic term has long saturated the sigmoid, and an infinite square would give 0 * Inf.
+  [[nodiscard]] static FUSE8_INLINE float square(float x) { return at_most(x * x, 1e4F); }
+  [[nodiscard]] FUSE8_INLINE Logistic gate(float x) const {
+    return logistic(x * mad(-kLog2e * cubic, square(x), -kLog2e * linear));
+  }
+  [[nodiscard]] FUSE8_INLINE float value(float x) const { return x * gate(x).value; }
+  [[nodiscard]] FUSE8_INLINE float slope(float x) const {
+    const Logistic s = gate(x);
+    return mad(x * s.slope, mad(3.0F * cubic, square(x), linear), s.value);
+  }
+};
+
+struct Relu {
+  [[nodiscard]] static FUSE8_INLINE float value(float x) { return x > 0.0F ? x : 0.0F; }
+  [[nodiscard]] static FUSE8_INLINE float slope(float x) { return x > 0.0F ? 1.0F : 0.0F; }
+};
+
+struct SquaredRelu {
+  [[nodiscard]] static FUSE8_INLINE float value(float x) { return Relu::value(x) * Relu::value(x); }
+  [[nodiscard]] static FUSE8_INLINE float slope(float x) { return 2.0F * Relu::value(x); }
+};
+
+struct Sigmoid {
+  [[nodiscard]] static FUSE8_INLINE float value(float x) { return logistic(-kLog2e * x).value; }
+  [[nodiscard]] static FUSE8_INLINE float slope(float x) { return logistic(-kLog2e * x).slope; }
+};
+
+// Calls `body` with the activation's functor.
+template <class Body>
+FUSE8_INLINE void visit_activation(Activation f, Body&& body) {
+  if (f == Activation::Gelu || f == Activation::QuickGelu || f == Activation::Silu) {
+    const float linear = f == Activation::Gelu ? 1.59576912F : f == Activation::QuickGelu ? 1.702F : 1.0F;
+    body(SelfGated{linear, f == Activation::Gelu ? 0.07135482F : 0.0F});
+  } else if (f == Activation::Relu) {
+    body(Relu{});
+  } else if (f == Activation::SquaredRelu) {
+    body(SquaredRelu{});
+  } else {
+    body(Sigmoid{});
+  }
+}
+
+}  // namespace fuse8::numerics

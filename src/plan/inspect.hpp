@@ -1,0 +1,22 @@
+// A window on plans and launch tables, for `fuse8 bench --sweep` and the tests. Not part of the public API.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "fuse8/export.hpp"
+
+namespace fuse8::detail {
+
+FUSE8_API std::vector<std::string> knob_names();
+
+// Overrides one launch choice. A negative value restores the table's own. An unknown name throws. No call may
+// be in progress.
+FUSE8_API void set_knob(std::string_view name, int value);
+
+// How many plans the registry holds, and the most that it ever will.
+FUSE8_API std::size_t plan_count();
+FUSE8_API std::size_t plan_capacity();
+
+}  // namespace fuse8::detail
