@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
 #include <vector>
 
 #include "core/engine.hpp"
@@ -17,6 +16,8 @@ const char* architectures();
 std::vector<CudaDevice> devices();
 std::optional<Device> current_device();
 Device device_of(const void* pointer);
+// Whether code that runs on `device` can use this memory.
+bool can_reach(Device device, const void* pointer);
 int compute_capability(Device device);
 void fill_bytes(void* data, int value, std::size_t bytes, Device device, const Context& context);
 

@@ -1,0 +1,28 @@
+#include "plan/inspect.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "cuda/knobs.hpp"
+#include "plan/registry.hpp"
+
+namespace fuse8::detail {
+
+std::vector<std::string> knob_names() { return {cuda::kKnobNames.begin(), cuda::kKnobNames.end()}; }
+
+void set_knob(std::string_view name, int value) {
+  const auto* found = std::ranges::find(cuda::kKnobNames, name);
+  if (found == cuda::kKnobNames.end()) {
+    fail("set_knob: name is \"{}\", but it must be one of {}", name, fmt::join(cuda::kKnobNames, ", "));
+  }
+  cuda::knob_overrides.at(found - cuda::kKnobNames.begin()) = value < 0 ? std::nullopt : std::optional(value);
+  plan::Registry::instance().clear();
+}
+
+std::size_t plan_count() { return plan::Registry::instance().size(); }
+
+std::size_t plan_capacity() { return plan::Registry::kCapacity; }
+
+}  // namespace fuse8::detail

@@ -1,0 +1,69 @@
+#include "plan/select.hpp"
+
+#include "core/fail.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "numerics/scale_layout.hpp"
+#include "plan/registry.hpp"
+
+namespace fuse8::plan {
+namespace {
+
+using CudnnPlan = std::shared_ptr<const cudnn::Plan>;
+
+bool automatic_prefers_cudnn(const NormForward& args) { return numerics::is_mx(args.z.scaling); }
+bool automatic_prefers_cudnn(const NormBackward& /*args*/) { return false; }
+
+// cuDNN's plan, or null when the native kernels are to run. Without a context, pointers are not looked at.
+template <class Args>
+CudnnPlan try_cudnn(const char* operation, const Args& args, const NormOptions& options, int sm_budget,
+                    const Context* context) {
+  if (options.backend == Backend::Native) return nullptr;
+  if (options.backend == Backend::Automatic && !automatic_prefers_cudnn(args)) return nullptr;
+  const auto decline = [&](const char* reason) -> CudnnPlan {
+    if (options.backend != Backend::Cudnn) return nullptr;
+    fail<UnsupportedError>("{}: backend is Cudnn, but cuDNN cannot serve this call: {}", operation, reason);
+  };
+
+  if (!args.x.device.is_cuda()) return decline("x is on the CPU, and cuDNN needs a CUDA device");
+  cuda::engine(operation, args.x.device);
+  if (const char* obstacle = cudnn::shape_obstacle(args)) return decline(obstacle);
+  if (const char* obstacle = context != nullptr ? cudnn::pointer_obstacle(args, *context) : nullptr) {
+    return decline(obstacle);
+  }
+  auto plan = std::static_pointer_cast<const cudnn::Plan>(
+      Registry::instance().get(make_key(Backend::Cudnn, args, options, sm_budget),
+                               [&] { return cudnn::plan(args, options, sm_budget); }));
+  return plan->refusal.empty() ? plan : decline(plan->refusal.c_str());
+}
+
+}  // namespace
+
+const Engine& native_engine(const char* operation, Device device) {
+  return device.is_cuda() ? cuda::engine(operation, device) : cpu::engine();
+}
+
+template <class Args>
+Route select(const char* operation, const Args& args, const NormOptions& options, const Context& context) {
+  const Engine& engine = native_engine(operation, args.x.device);
+  if (CudnnPlan plan = try_cudnn(operation, args, options, context.sm_budget, &context)) {
+    return {engine, std::move(plan), Backend::Cudnn};
+  }
+  const Key key = make_key(Backend::Native, args, options, context.sm_budget);
+  return {engine, Registry::instance().get(key, [&] { return engine.plan(args, context.sm_budget); }),
+          Backend::Native};
+}
+
+template <class Args>
+std::size_t cudnn_workspace_bytes(const char* operation, const Args& args, const NormOptions& options,
+                                  int sm_budget) {
+  const CudnnPlan plan = try_cudnn(operation, args, options, sm_budget, nullptr);
+  return plan ? plan->workspace_bytes : 0;
+}
+
+template Route select(const char*, const NormForward&, const NormOptions&, const Context&);
+template Route select(const char*, const NormBackward&, const NormOptions&, const Context&);
+template std::size_t cudnn_workspace_bytes(const char*, const NormForward&, const NormOptions&, int);
+template std::size_t cudnn_workspace_bytes(const char*, const NormBackward&, const NormOptions&, int);
+
+}  // namespace fuse8::plan
