@@ -1,0 +1,79 @@
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "cpu/backend.hpp"
+#include "cpu/operations.hpp"
+
+namespace fuse8::cpu {
+namespace {
+
+bool runs(const Context& context) { return context.noop == nullptr || *context.noop != 1.0F; }
+
+class CpuEngine final : public Engine {
+ public:
+  void quantize(const Source& source, const Output& out, const ColumnSums& dbias,
+                const Context& context) const override {
+    if (runs(context)) run_quantize(source, out, dbias, context.workspace);
+  }
+
+  // One tensor after another, since they may share an amax.
+  void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
+                     const Context& context) const override {
+    if (!runs(context)) return;
+    for (std::size_t k = 0; k < inputs.size(); ++k) run_quantize(Values{inputs[k]}, outputs[k], {}, {});
+  }
+
+  void transpose(const ConstView& x, const float* scale_inv, const View& out, const ColumnSums& dbias,
+                 const Context& context) const override {
+    if (runs(context)) run_transpose(x, scale_inv, out, dbias, context.workspace);
+  }
+
+  void swap_first_dims(const ConstView& x, Index first, Index second, const View& out,
+                       const Context& context) const override {
+    if (runs(context)) run_swap_first_dims(x, first, second, out);
+  }
+
+  void reset_amax(std::span<float* const> amaxes, Device /*device*/, const Context& context) const override {
+    if (!runs(context)) return;
+    for (float* amax : amaxes) *amax = 0.0F;
+  }
+
+  void compute_scale(const ScaleFromAmax& args, const Context& context) const override {
+    if (runs(context)) run_compute_scale(args);
+  }
+
+  void update_delayed_scales(const DelayedUpdate& args, float target, const Context& context) const override {
+    if (runs(context)) run_delayed_update(args, target);
+  }
+
+  // The same loops serve every width and dtype, so plans are empty.
+  [[nodiscard]] std::unique_ptr<NormPlan> plan(const NormForward& /*args*/,
+                                               int /*sm_budget*/) const override {
+    return std::make_unique<NormPlan>();
+  }
+
+  [[nodiscard]] std::unique_ptr<NormPlan> plan(const NormBackward& /*args*/,
+                                               int /*sm_budget*/) const override {
+    return std::make_unique<NormPlan>();
+  }
+
+  void norm(const NormPlan& /*plan*/, const NormForward& args, const NormOptions& options,
+            const Context& context) const override {
+    if (runs(context)) run_norm_forward(args, options);
+  }
+
+  void norm(const NormPlan& /*plan*/, const NormBackward& args, const NormOptions& options,
+            const Context& context) const override {
+    if (runs(context)) run_norm_backward(args, options, context);
+  }
+};
+
+}  // namespace
+
+const Engine& engine() {
+  static const CpuEngine instance{};
+  return instance;
+}
+
+}  // namespace fuse8::cpu

@@ -1,0 +1,92 @@
+// Runs of any dtype to and from FP32.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include "cpu/kernels.hpp"
+#include "numerics/formats.hpp"
+
+namespace fuse8::cpu::FUSE8_ISA {
+
+template <DType kType, class Code>
+void decode_run(const Code* __restrict in, float* __restrict values, Index count) {
+  Index done = 0;
+#ifdef __F16C__
+  if constexpr (kType == DType::F16) {
+    for (; done + 8 <= count; done += 8) {
+      const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + done));
+      _mm256_storeu_ps(values + done, _mm256_cvtph_ps(codes));
+    }
+  }
+#endif
+  for (Index j = done; j < count; ++j) {
+    if constexpr (kType == DType::BF16) {
+      values[j] = numerics::decode_bf16(in[j]);
+    } else {
+      values[j] = numerics::decode(numerics::minifloat(kType), in[j]);
+    }
+  }
+}
+
+inline void encode_bf16_run(const float* __restrict values, std::uint16_t* __restrict out, Index count) {
+  for (Index j = 0; j < count; ++j) out[j] = static_cast<std::uint16_t>(numerics::encode_bf16(values[j]));
+}
+
+inline void encode_f16_run(const float* __restrict values, std::uint16_t* __restrict out, Index count) {
+  Index done = 0;
+#ifdef __F16C__
+  // The instruction keeps a NaN's sign and payload, but the scalar rule has only one NaN.
+  const __m256 one_nan = _mm256_set1_ps(numerics::from_bits(numerics::kNanBits));
+  for (; done + 8 <= count; done += 8) {
+    const __m256 raw = _mm256_loadu_ps(values + done);
+    const __m256 clean = _mm256_blendv_ps(raw, one_nan, _mm256_cmp_ps(raw, raw, _CMP_UNORD_Q));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + done),
+                     _mm256_cvtps_ph(clean, _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+  for (Index j = done; j < count; ++j) {
+    out[j] = static_cast<std::uint16_t>(numerics::encode(numerics::minifloat(DType::F16), values[j]));
+  }
+}
+
+template <DType kType>
+void encode_fp8_run(const float* __restrict values, float scale, std::uint8_t* __restrict out, Index count) {
+  for (Index j = 0; j < count; ++j) {
+    out[j] = static_cast<std::uint8_t>(numerics::encode(numerics::minifloat(kType), values[j] * scale));
+  }
+}
+
+inline void widen(DType dtype, const void* in, float* values, Index count) {
+  if (dtype == DType::BF16) {
+    decode_run<DType::BF16>(static_cast<const std::uint16_t*>(in), values, count);
+  } else if (dtype == DType::F16) {
+    decode_run<DType::F16>(static_cast<const std::uint16_t*>(in), values, count);
+  } else if (dtype == DType::E4M3) {
+    decode_run<DType::E4M3>(static_cast<const std::uint8_t*>(in), values, count);
+  } else if (dtype == DType::E5M2) {
+    decode_run<DType::E5M2>(static_cast<const std::uint8_t*>(in), values, count);
+  } else {
+    __builtin_memcpy(values, in, static_cast<std::size_t>(count) * sizeof(float));
+  }
+}
+
+inline void narrow(DType dtype, const float* values, float scale, void* out, Index count) {
+  if (dtype == DType::BF16) {
+    encode_bf16_run(values, static_cast<std::uint16_t*>(out), count);
+  } else if (dtype == DType::F16) {
+    encode_f16_run(values, static_cast<std::uint16_t*>(out), count);
+  } else if (dtype == DType::E4M3) {
+    encode_fp8_run<DType::E4M3>(values, scale, static_cast<std::uint8_t*>(out), count);
+  } else if (dtype == DType::E5M2) {
+    encode_fp8_run<DType::E5M2>(values, scale, static_cast<std::uint8_t*>(out), count);
+  } else {
+    __builtin_memcpy(out, values, static_cast<std::size_t>(count) * sizeof(float));
+  }
+}
+
+}  // namespace fuse8::cpu::FUSE8_ISA

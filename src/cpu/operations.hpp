@@ -1,0 +1,22 @@
+// The work behind the CPU's `Engine`, once the noop flag has let it run.
+#pragma once
+
+#include "core/engine.hpp"
+#include "cpu/kernels.hpp"
+
+namespace fuse8::cpu {
+
+void run_quantize(const Source& source, const Output& out, const ColumnSums& dbias,
+                  const Workspace& workspace);
+
+void run_transpose(const ConstView& x, const float* scale_inv, const View& out, const ColumnSums& dbias,
+                   const Workspace& workspace);
+void run_swap_first_dims(const ConstView& x, Index first, Index second, const View& out);
+
+void run_compute_scale(const ScaleFromAmax& args);
+void run_delayed_update(const DelayedUpdate& args, float target);
+
+void run_norm_forward(const NormForward& args, const NormOptions& options);
+void run_norm_backward(const NormBackward& args, const NormOptions& options, const Context& context);
+
+}  // namespace fuse8::cpu
