@@ -1,0 +1,59 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_executable(fuse8_cli
+  bench.cpp
+  cases.cpp
+  check.cpp
+  demo.cpp
+  expected.cpp
+  harness.cpp
+  info.cpp
+  json.cpp
+  machine.cpp
+  machine_cpu.cpp
+  main.cpp
+  nvte_library.cpp
+  operands.cpp
+  provider_native.cpp
+  provider_nvte.cpp
+  sample.cpp
+  summary.cpp
+  sweep.cpp
+  table.cpp
+  targets.cpp)
+if(FUSE8_WITH_CUDA)
+  target_sources(fuse8_cli PRIVATE machine_cuda.cu)
+endif()
+set_target_properties(fuse8_cli PROPERTIES OUTPUT_NAME fuse8)
+target_include_directories(fuse8_cli PRIVATE
+  "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")
+# Not fuse8_nvte: peers define the same symbols, and are loaded at run time.
+target_link_libraries(fuse8_cli PRIVATE
+  fuse8 fuse8_support CLI11::CLI11 fmt::fmt-header-only OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+add_test(NAME cli.info COMMAND fuse8_cli info)
+add_test(NAME cli.demo COMMAND fuse8_cli demo --device cpu)
+add_test(NAME cli.bench
+  COMMAND fuse8_cli bench --device cpu --shapes 131x133,1x5 --json bench.json --markdown bench.md)
+add_test(NAME cli.bench_other_formats
+  COMMAND fuse8_cli bench --device cpu --shapes 35x70 --input f32 --output e5m2 --latency)
+add_test(NAME cli.bench_host COMMAND fuse8_cli bench --device cpu --shapes 16x32 --input f16 --host)
+# Every case but the residual add, which the nvte ABI lacks. A refusal would leave the exit status alone.
+add_test(NAME cli.bench_peer
+  COMMAND fuse8_cli bench --device cpu --shapes 64x160 --cases "[!a]*" --peer $<TARGET_FILE:fuse8_nvte>)
+set_tests_properties(cli.bench_peer PROPERTIES FAIL_REGULAR_EXPRESSION "fuse8_nvte +-")
+
+function(fuse8_cli_failure_test name arguments message)
+  add_test(NAME cli.${name}
+    COMMAND "${CMAKE_COMMAND}" "-DPROGRAM=$<TARGET_FILE:fuse8_cli>" "-DARGUMENTS=${arguments}"
+            "-DMESSAGE=${message}" -P "${CMAKE_CURRENT_SOURCE_DIR}/expect_failure.cmake")
+endfunction()
+
+# One core decodes, sums and transposes bytes far more slowly than it copies them.
+fuse8_cli_failure_test(missed_target
+  "bench --device cpu --cases fp8_t_dbias --shapes 2048x2048 --check" "missed [12] of 2 targets")
+set_tests_properties(cli.missed_target PROPERTIES ENVIRONMENT OMP_NUM_THREADS=1)
+fuse8_cli_failure_test(bad_shape "bench --device cpu --shapes 12x" "is no shape")
+fuse8_cli_failure_test(bad_case "bench --device cpu --cases nothing" "no case matches")
+fuse8_cli_failure_test(bad_knob "bench --device cpu --sweep nothing=1" "there is no knob")
+fuse8_cli_failure_test(bad_peer "bench --device cpu --peer ./nothing.so" "cannot load")

@@ -1,0 +1,78 @@
+// The tensors of a case, and where they lie in the arena.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "cli/cases.hpp"
+
+namespace fuse8::cli {
+
+inline constexpr float kEpsilon = 1e-5F;
+// No power of two, so that a scale and its inverse cannot stand in for each other unnoticed.
+inline constexpr float kScale = 5.5F;
+
+// What a case does not use is left out.
+struct Operands {
+  View x{};     // Both halves, for a gated case.
+  View grad{};  // dz, for a norm.
+  View add{};   // The residual, or what is added to dx.
+  View gamma{};
+  View beta{};
+  View mu{};
+  View rsigma{};
+  float* scale = nullptr;  // Holds kScale. An FP8 transpose takes it as its inverse scale.
+
+  Output out{};  // z or dx, for a norm.
+  View sum{};
+  View dbias{};  // dbeta, for a norm.
+  View dgamma{};
+
+  // The halves of a gated input.
+  [[nodiscard]] View a() const { return x.columns(0, x.cols / 2); }
+  [[nodiscard]] View b() const { return x.columns(x.cols / 2, x.cols / 2); }
+};
+
+struct Region {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+// Everything that one call touches.
+struct BufferSet {
+  std::vector<Operands> tensors;  // One, but for the multi-tensor case.
+  Region outputs{};               // All but the amaxes.
+  Region amaxes{};
+};
+
+// Hands out consecutive, aligned pieces. With a null base it only counts.
+class Carver {
+ public:
+  Carver() = default;
+  Carver(std::byte* base, Device device) : base_(base), device_(device) {}
+
+  void* take(std::size_t bytes);
+  View matrix(DType dtype, std::int64_t rows, std::int64_t cols);
+  [[nodiscard]] std::size_t used() const { return used_; }
+  // What was taken since `used()` was `mark`.
+  [[nodiscard]] Region since(std::size_t mark) const;
+
+ private:
+  std::byte* base_ = nullptr;
+  Device device_{};
+  std::size_t used_ = 0;
+};
+
+BufferSet carve_set(Carver& carver, const Case& c, Shape shape, Formats formats);
+
+// The traffic that no implementation can avoid: each matrix and its block scales once, and current scaling's
+// read-only pass. Vectors are left out, as they are in the peers' published scores.
+std::size_t least_bytes(const Case& c, Shape shape, Formats formats);
+
+// The shape of this width that moves about 200 MB.
+Shape shape_of_width(const Case& c, std::int64_t width, Formats formats);
+
+// The extents of the matrix of values that `out` stores.
+Shape shape_of(const Output& out);
+
+}  // namespace fuse8::cli
