@@ -1,0 +1,35 @@
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+include(GoogleTest)
+
+add_executable(fuse8_tests
+  api/harness/arena.cpp
+  api/harness/expected.cpp
+  api/harness/matrix.cpp
+  api/harness/norms.cpp
+  api/harness/outputs.cpp
+  api/harness/report.cpp
+  api/harness/sources.cpp
+  api/harness/target.cpp
+  api/backend_test.cpp
+  api/field_test.cpp
+  api/norm_test.cpp
+  api/promises_test.cpp
+  api/quantize_test.cpp
+  api/recipe_test.cpp
+  api/refusal_test.cpp
+  api/rounding_test.cpp
+  api/transpose_test.cpp)
+# src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
+target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(fuse8_tests PRIVATE
+  fuse8 fuse8_support GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads)
+target_precompile_headers(fuse8_tests PRIVATE api/harness/precompiled.hpp)
+
+# ctest gives each test its own process, so the tests of a first call do make the first call.
+gtest_discover_tests(fuse8_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+add_test(NAME cpu_baseline COMMAND fuse8_tests --gtest_filter=-*/cuda:*/cudnn --gtest_brief=1)
+set_tests_properties(cpu_baseline PROPERTIES ENVIRONMENT FUSE8_CPU=baseline)
+
+add_subdirectory(nvte)

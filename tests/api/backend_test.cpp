@@ -1,0 +1,214 @@
+// cuDNN, the choice between back ends, the plan registry and what the library says about the machine.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <future>
+
+#include "harness/norms.hpp"
+#include "harness/target.hpp"
+#include "plan/inspect.hpp"
+
+namespace fuse8::test {
+namespace {
+
+// Calls that every back end must serve. The list is short, as cuDNN takes up to a second for each plan.
+class DenseNorm : public OnTarget {};
+FUSE8_RUN_ON(DenseNorm, Target::Cpu, Target::Cuda, Target::Cudnn);
+
+class CudnnChoice : public OnTarget {};
+FUSE8_RUN_ON(CudnnChoice, Target::Cudnn);
+
+class Backends : public OnTarget {};
+FUSE8_RUN_ON(Backends, Target::Cpu, Target::Cuda);
+
+constexpr Shape kShape{64, 256};
+constexpr NormOptions kPreferCudnn{.backend = Backend::PreferCudnn};
+
+constexpr OutputSpec plain(DType dtype, Directions directions) {
+  return {.dtype = dtype, .directions = directions, .amax = std::nullopt};
+}
+
+TEST_P(DenseNorm, Forward) {
+  const ForwardSpec specs[] = {
+      {.shape = kShape, .z = {.directions = Directions::Rows}},
+      // The same plan: a larger old amax stays, and the scalars are optional.
+      {.shape = kShape, .z = {.directions = Directions::Rows, .scale = -0.71F, .amax = 1000.0F}},
+      {.shape = kShape, .z = {.directions = Directions::Rows, .scale = std::nullopt, .amax = std::nullopt}},
+      {.shape = {130, 1024}, .options = {.kind = Norm::Rms, .gamma_mode = GammaMode::ZeroCentered}},
+      {.shape = {33, 264},
+       .options = {.epsilon = 0.25F, .gamma_mode = GammaMode::ZeroCenteredRounded},
+       .z = plain(DType::BF16, Directions::Both)},
+      {.shape = {16, 4096},
+       .options = {.kind = Norm::Rms},
+       .dtype = DType::F16,
+       .weights = DType::F16,
+       .z = plain(DType::F16, Directions::Rows)},
+      {.shape = kShape, .dtype = DType::F32, .weights = DType::F32, .z = plain(DType::F32, Directions::Rows)},
+  };
+  for (ForwardSpec spec : specs) {
+    spec.options.backend = backend();
+    check_norm(device(), spec, backend());
+  }
+}
+
+TEST_P(DenseNorm, Backward) {
+  const BackwardSpec specs[] = {
+      {.shape = kShape},
+      {.shape = {130, 1024}, .options = {.kind = Norm::Rms, .gamma_mode = GammaMode::ZeroCentered}},
+      {.shape = {33, 264},
+       .options = {.gamma_mode = GammaMode::ZeroCenteredRounded},
+       .dtype = DType::F16,
+       .weights = DType::F16,
+       .dz = DType::F16},
+      {.shape = {300, 768}, .dtype = DType::F32, .weights = DType::F32, .dz = DType::F32},
+  };
+  for (BackwardSpec spec : specs) {
+    spec.options.backend = backend();
+    check_norm(device(), spec, backend());
+  }
+}
+
+TEST_P(DenseNorm, ThreadsShareAPlan) {
+  const ForwardSpec spec{
+      .shape = kShape, .options = {.backend = backend()}, .z = {.directions = Directions::Rows}};
+  Arena arena(device());
+  std::deque<Forward> calls;
+  for (int k = 0; k < 4; ++k) calls.emplace_back(arena, spec).x->randomize(k);
+  const Stream streams[] = {make_stream(device()), make_stream(device()), make_stream(device()),
+                            make_stream(device())};
+  std::deque<std::future<void>> threads;
+  for (std::size_t k = 0; k < calls.size(); ++k) {
+    threads.push_back(std::async(std::launch::async, [&calls, &streams, k] {
+      for (int run = 0; run < 20; ++run) calls[k]({.stream = streams[k].get()});
+    }));
+  }
+  for (std::future<void>& thread : threads) thread.get();
+  for (const Forward& call : calls) call.check();
+  arena.expect_intact();
+}
+
+TEST_P(CudnnChoice, FollowsTheOptionThePointersAndTheFlag) {
+  const ForwardSpec spec{.shape = kShape, .options = kPreferCudnn, .z = {.directions = Directions::Rows}};
+  check_norm(device(), spec, Backend::Cudnn);
+
+  Arena arena(device());
+  const Forward call(arena, spec);
+  EXPECT_EQ(norm_backend(call.args, {.backend = Backend::Automatic}), Backend::Native);
+  EXPECT_EQ(norm_backend(call.args, {.backend = Backend::Native}), Backend::Native);
+  EXPECT_EQ(norm_backend(call.args, kPreferCudnn, {.noop = arena.constant("noop", 0)}), Backend::Native);
+
+  for (const Layout layout : {Layout{.offset = 1}, Layout{.gap = 16}}) {
+    Arena placed(device(), {layout});
+    const Forward fallback(placed, spec);
+    EXPECT_EQ(norm_backend(fallback.args, kPreferCudnn), Backend::Native);
+    fallback();
+    fallback.check();
+    placed.expect_intact();
+  }
+}
+
+void expect_unsupported(const Arena& arena, const std::string& operation, const Launch& launch) {
+  try {
+    launch({});
+    ADD_FAILURE() << operation << " was served";
+  } catch (const UnsupportedError& error) {
+    EXPECT_THAT(error.what(), ::testing::MatchesRegex(operation + ": .*cuDNN.*: .+"));
+  }
+  arena.expect_nothing_written();
+}
+
+TEST_P(Backends, AnImpossibleCudnnRequestSaysWhy) {
+  Arena arena(device());
+  Forward forward(arena, {.shape = kShape, .residual = Residual::Separate});
+  forward.spec.options.backend = Backend::Cudnn;
+  expect_unsupported(arena, "norm_forward", forward);
+  Backward backward(arena, {.shape = kShape, .accumulate = true});
+  backward.spec.options.backend = Backend::Cudnn;
+  expect_unsupported(arena, "norm_backward", backward);
+  EXPECT_THROW(norm_backend(forward.args, forward.spec.options), UnsupportedError);
+}
+
+TEST_P(Backends, PreferCudnnFallsBack) {
+  constexpr NormOptions kOptions{.gamma_mode = GammaMode::ZeroCenteredRounded,
+                                 .backend = Backend::PreferCudnn};
+  check_norm(device(), ForwardSpec{.shape = kShape, .options = kOptions, .residual = Residual::Separate});
+  check_norm(device(), ForwardSpec{.shape = kShape, .options = kOptions, .z = {.scaling = Scaling::Block1D}});
+  check_norm(device(), BackwardSpec{.shape = kShape, .options = kOptions, .accumulate = true});
+}
+
+// Looks a plan up without any memory.
+void find_plan(Device device, Index rows, Index cols, int sm_budget = 0) {
+  const View matrix(nullptr, DType::BF16, rows, cols, device);
+  const NormForward args{.x = matrix,
+                         .gamma = View(nullptr, DType::BF16, 1, cols, device),
+                         .z = {.rowwise = matrix},
+                         .rsigma = View(nullptr, DType::F32, 1, rows, device)};
+  norm_backend(args, {.kind = Norm::Rms}, {.sm_budget = sm_budget});
+}
+
+// Setting a knob empties the registry. A full one could not be seen to grow.
+void forget_plans() {
+  detail::set_knob(detail::knob_names().at(0), -1);
+  ASSERT_EQ(detail::plan_count(), 0U);
+}
+
+TEST_P(Backends, AMillionRowCountsShareOnePlan) {
+  forget_plans();
+  for (Index rows = 1; rows <= 1000000; ++rows) find_plan(device(), rows, 4096);
+  EXPECT_EQ(detail::plan_count(), 1U);
+  find_plan(device(), 1, 4096, 8);
+  EXPECT_EQ(detail::plan_count(), 2U) << "each SM budget has its own plan";
+}
+
+TEST_P(Backends, TheRegistryStaysBoundedUnderThreads) {
+  forget_plans();
+  const auto churn = [where = device()](Index first) {
+    std::size_t most = 0;
+    for (Index k = 0; k < 2 * static_cast<Index>(detail::plan_capacity()); ++k) {
+      find_plan(where, 8, first + k);
+      most = std::max(most, detail::plan_count());
+    }
+    return most;
+  };
+  std::deque<std::future<std::size_t>> threads;
+  for (const Index first : {1, 1, 200, 5000}) threads.push_back(std::async(std::launch::async, churn, first));
+  // Meanwhile its plan may be evicted under a running call.
+  for (int run = 0; run < 10; ++run) check_norm(device(), ForwardSpec{.shape = kShape});
+  for (std::future<std::size_t>& thread : threads) EXPECT_EQ(thread.get(), detail::plan_capacity());
+}
+
+TEST_P(Backends, WorkspaceSizesNeedNoPointers) {
+  Arena arena(device());
+  const Backward call(arena, {.shape = kShape});
+  NormBackward args = call.args;
+  for (ConstView* view : {&args.dz, &args.x, &args.mu, &args.rsigma, &args.gamma}) view->data = nullptr;
+  for (View* view : {&args.dx, &args.dgamma, &args.dbeta}) view->data = nullptr;
+  EXPECT_EQ(norm_workspace_size(args, {}), call.workspace.bytes);
+  EXPECT_GT(Forward(arena, {.shape = {0, 8}}).workspace.bytes, 0U);
+  EXPECT_GT(Backward(arena, {.shape = {0, 8}}).workspace.bytes, 0U);
+}
+
+TEST_P(Backends, KnowTheirMemory) {
+  Arena arena(device(), {Layout{.offset = 1}});
+  const Matrix& bytes = arena.output("bytes", DType::Byte, {1, 1001});
+  EXPECT_TRUE(device_of(bytes.view().data) == device());
+  EXPECT_EQ(compute_capability(device()) >= 80, device().is_cuda());
+  fill_bytes(bytes.view().data, 0x5A, 1001, device(), {.noop = arena.constant("noop", 1)});
+  expect_codes(bytes, {0x5A});
+  arena.expect_intact();
+}
+
+TEST(System, DescribesThisMachine) {
+  const SystemInfo info = system_info();
+  EXPECT_FALSE(info.version.empty());
+  EXPECT_GE(info.cpu_threads, 1);
+  EXPECT_EQ(info.cudnn_version == 0, !info.cudnn_missing.empty());
+  EXPECT_EQ(info.cuda_devices.empty(), !current_cuda_device().has_value());
+  const char* forced = std::getenv("FUSE8_CPU");
+  const bool baseline = forced != nullptr && std::string(forced) == "baseline";
+  EXPECT_THAT(info.cpu_instructions, ::testing::MatchesRegex(baseline ? "baseline" : "avx2|baseline"));
+}
+
+}  // namespace
+}  // namespace fuse8::test

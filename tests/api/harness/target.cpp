@@ -1,0 +1,70 @@
+#include "harness/target.hpp"
+
+#ifdef FUSE8_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+#include <stdexcept>
+
+#include "support/buffer.hpp"
+
+namespace fuse8::test {
+
+std::ostream& operator<<(std::ostream& stream, Target target) {
+  return stream << (target == Target::Cpu ? "cpu" : target == Target::Cuda ? "cuda" : "cudnn");
+}
+
+void OnTarget::SetUp() {
+  if (GetParam() != Target::Cpu && !current_cuda_device().has_value()) {
+    GTEST_SKIP() << "no usable GPU";
+  }
+  if (GetParam() == Target::Cudnn) {
+    const SystemInfo info = system_info();
+    if (info.cudnn_version == 0) {
+      GTEST_SKIP() << info.cudnn_missing;
+    }
+  }
+}
+
+#ifdef FUSE8_WITH_CUDA
+
+using support::check_cuda;
+
+Stream make_stream(Device device) {
+  if (!device.is_cuda()) return nullptr;
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  return std::shared_ptr<CUstream_st>(stream, cudaStreamDestroy);
+}
+
+std::function<void()> capture(const Stream& stream, const std::function<void()>& enqueue) {
+  auto* const handle = static_cast<cudaStream_t>(stream.get());
+  cudaGraph_t graph = nullptr;
+  check_cuda(cudaStreamBeginCapture(handle, cudaStreamCaptureModeGlobal), "cudaStreamBeginCapture");
+  try {
+    enqueue();
+  } catch (...) {
+    cudaStreamEndCapture(handle, &graph);  // A capture left open would fail every later test.
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(handle, &graph), "cudaStreamEndCapture");
+  const std::shared_ptr<CUgraph_st> graph_owner(graph, cudaGraphDestroy);
+  cudaGraphExec_t instance = nullptr;
+  check_cuda(cudaGraphInstantiateWithFlags(&instance, graph, 0), "cudaGraphInstantiateWithFlags");
+  const std::shared_ptr<CUgraphExec_st> executable(instance, cudaGraphExecDestroy);
+  return [executable, stream] {
+    check_cuda(cudaGraphLaunch(executable.get(), static_cast<cudaStream_t>(stream.get())), "cudaGraphLaunch");
+  };
+}
+
+#else
+
+Stream make_stream(Device /*device*/) { return nullptr; }
+
+std::function<void()> capture(const Stream& /*stream*/, const std::function<void()>& /*enqueue*/) {
+  throw std::logic_error("this build has no CUDA");
+}
+
+#endif
+
+}  // namespace fuse8::test
