@@ -11,12 +11,13 @@ struct Workspace {
   std::size_t bytes = 0;
 };
 
-/// How a call runs. On the CPU a call returns when it is done, and `stream` and `sm_budget` have no effect.
+/// How a call runs. On the CPU a call returns when it is done, and `stream` is not used.
 struct Context {
   /// A `cudaStream_t`; null is the legacy default stream.
   void* stream = nullptr;
   Workspace workspace{};
-  /// Launch at most as many blocks as this many SMs hold at once. 0 means all.
+  /// Launch at most as many blocks as this many SMs hold at once. 0 means all. On the CPU it only
+  /// limits the threads of norm backward, whose workspace it bounds.
   int sm_budget = 0;
   /// Optional flag on the operation's device, read when the work runs. At exactly 1.0 no output changes.
   const float* noop = nullptr;

@@ -34,14 +34,11 @@ constexpr std::size_t dbias_workspace_bytes(std::int64_t rows, std::int64_t cols
   return partials_bytes(numerics::ceil_div(rows, kTile), cols);
 }
 
-// Norm forward on CUDA has a ticket counter, and a counter of finished statistics for each row of tiles.
-// Each has a 32-byte sector to itself, so that waiting on one does not slow the updates of another.
-inline constexpr int kCounterStride = 8;
-constexpr std::size_t norm_counter_bytes(std::int64_t rows) {
-  return static_cast<std::size_t>(numerics::ceil_div(rows, kTile) + 1) * kCounterStride * sizeof(unsigned);
-}
+// Norm forward on CUDA passes each row's statistics between blocks in 8 bytes, after a cache line for a
+// counter.
+inline constexpr std::int64_t kTicketWords = 16;
 constexpr std::size_t norm_forward_workspace_bytes(std::int64_t rows) {
-  return norm_counter_bytes(rows) + kWorkspaceAlignment;
+  return static_cast<std::size_t>(kTicketWords + rows) * sizeof(std::uint64_t) + kWorkspaceAlignment;
 }
 
 // Norm backward splits the rows into at most this many shares (one for each SM, on CUDA), and each share

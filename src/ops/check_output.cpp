@@ -80,11 +80,14 @@ void check_scales(Checker& check, const char* name, const Scales& scales, Scalin
   const Extent least =
       mx ? Extent{usual.rows, usual.cols} : numerics::used_scales(scaling, direction, matrix);
   const bool fits = mx ? scales.rows == least.rows && scales.cols == least.cols
-                       : scales.rows >= least.rows && scales.cols >= least.cols &&
-                             static_cast<double>(scales.rows) * static_cast<double>(scales.cols) < 0x1p48;
+                       : scales.rows >= least.rows && scales.cols >= least.cols;
   if (!fits) {
     check.refuse("{} is [{}, {}], but {} scaling of a [{}, {}] matrix needs [{}, {}]", name, scales.rows,
                  scales.cols, name_of(scaling), matrix.rows, matrix.cols, usual.rows, usual.cols);
+  }
+  constexpr std::int64_t kLongest = std::int64_t{1} << 30;
+  if (scales.rows > kLongest || scales.cols > kLongest) {
+    check.refuse("{} is [{}, {}], but no extent may exceed {}", name, scales.rows, scales.cols, kLongest);
   }
   check.pointer(name, scales.data, "a block scaling needs memory for its scales");
   const int size = mx ? 1 : size_of(DType::F32);

@@ -1,0 +1,67 @@
+# libfuse8.so: the API, the plans and all back ends.
+
+# What every part of the library is compiled with.
+add_library(fuse8_internal INTERFACE)
+target_include_directories(fuse8_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(fuse8_internal INTERFACE fmt::fmt-header-only)
+# Contraction is off, so that a formula gives the same bits wherever it is inlined (numerics/scalar.hpp).
+target_compile_options(fuse8_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fvisibility=hidden;-fvisibility-inlines-hidden>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr;-Xcompiler=-fvisibility=hidden>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+
+file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp plan/*.cpp cpu/*.cpp)
+add_library(fuse8 SHARED ${sources})
+add_library(fuse8::fuse8 ALIAS fuse8)
+target_include_directories(fuse8 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(fuse8 PUBLIC cxx_std_20)
+target_link_libraries(fuse8 PRIVATE fuse8_internal OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+set_property(SOURCE ops/system.cpp PROPERTY COMPILE_DEFINITIONS FUSE8_VERSION="${PROJECT_VERSION}")
+# Keeps the static CUDA runtime and the standard library's templates out of the dynamic symbol table.
+target_link_options(fuse8 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+function(fuse8_add_instruction_set name)
+  add_library(fuse8_cpu_${name} OBJECT cpu/isa/kernels.cpp)
+  target_compile_definitions(fuse8_cpu_${name} PRIVATE FUSE8_ISA=${name})
+  target_compile_options(fuse8_cpu_${name} PRIVATE ${ARGN})
+  target_link_libraries(fuse8_cpu_${name} PRIVATE fuse8_internal OpenMP::OpenMP_CXX)
+  target_sources(fuse8 PRIVATE $<TARGET_OBJECTS:fuse8_cpu_${name}>)
+endfunction()
+
+fuse8_add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  fuse8_add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  target_compile_definitions(fuse8 PRIVATE FUSE8_HAVE_AVX2)
+endif()
+
+if(FUSE8_WITH_CUDA)
+  file(GLOB sources CONFIGURE_DEPENDS cuda/*.cpp cuda/kernels/*.cu)
+  list(FILTER sources EXCLUDE REGEX "absent\\.cpp$")
+  target_sources(fuse8 PRIVATE ${sources})
+  target_link_libraries(fuse8 PRIVATE CUDA::cudart_static)
+
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+)$" "sm_\\1 with PTX" OUTPUT_VARIABLE names)
+  list(TRANSFORM names REPLACE "^([0-9]+)-real$" "sm_\\1")
+  list(TRANSFORM names REPLACE "^([0-9]+)-virtual$" "PTX for sm_\\1")
+  list(JOIN names ", " names)
+  set_property(SOURCE cuda/runtime.cpp PROPERTY COMPILE_DEFINITIONS FUSE8_CUDA_ARCHITECTURES="${names}")
+else()
+  target_sources(fuse8 PRIVATE cuda/absent.cpp)
+endif()
+
+if(FUSE8_WITH_CUDNN)
+  file(GLOB sources CONFIGURE_DEPENDS cudnn/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "absent\\.cpp$")
+  add_library(fuse8_cudnn OBJECT ${sources})
+  target_include_directories(fuse8_cudnn SYSTEM PRIVATE ${FUSE8_CUDNN_INCLUDE} ${FUSE8_CUDNN_FRONTEND_INCLUDE})
+  target_compile_definitions(fuse8_cudnn PRIVATE NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
+  # The frontend is large and runs only while a plan is built.
+  target_compile_options(fuse8_cudnn PRIVATE -O1)
+  target_link_libraries(fuse8_cudnn PRIVATE fuse8_internal CUDA::cudart_static)
+  target_sources(fuse8 PRIVATE $<TARGET_OBJECTS:fuse8_cudnn>)
+else()
+  target_sources(fuse8 PRIVATE cudnn/absent.cpp)
+endif()
+
+add_subdirectory(nvte)

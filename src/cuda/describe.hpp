@@ -1,0 +1,104 @@
+// From the API's views to the kernels' arguments.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/kernels.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/tuning.hpp"
+#include "numerics/formats.hpp"
+
+namespace fuse8::cuda {
+
+inline std::int64_t pitch_of(const ConstView& view) {
+  return view.rows > 1 ? view.row_stride * size_of(view.dtype) : 0;
+}
+
+inline In to_in(const ConstView& view) {
+  const auto* data = static_cast<const char*>(view.data);
+  if (data == nullptr || view.rows == 0) return {};
+  return {data, pitch_of(view), data + (view.rows - 1) * pitch_of(view) + view.cols * size_of(view.dtype)};
+}
+
+inline Out to_out(const View& view) { return {static_cast<char*>(view.data), pitch_of(view)}; }
+
+// Whether every vector is whole and aligned. True of a view that is left out.
+inline bool aligned(const ConstView& view) {
+  const std::uintptr_t access = std::min(kVec * size_of(view.dtype), 16);
+  return view.cols % kVec == 0 &&
+         ((reinterpret_cast<std::uintptr_t>(view.data) | pitch_of(view)) & (access - 1)) == 0;
+}
+
+template <class... Views>
+bool all_aligned(const Views&... views) {
+  return (aligned(views) && ...);
+}
+
+// Transposed data may have any alignment in every kernel.
+inline bool aligned(const Output& out) {
+  return aligned(out.rowwise) && (!numerics::is_mx(out.scaling) || aligned(out.columnwise));
+}
+
+inline bool is_transposed(const Output& out) {
+  return out.columnwise.present() && !numerics::is_mx(out.scaling);
+}
+
+// An output with no data takes the FP8 kernels, which are the leanest.
+inline DType dtype_of(const Output& out) {
+  return out.rowwise.present()      ? out.rowwise.dtype
+         : out.columnwise.present() ? out.columnwise.dtype
+                                    : DType::E4M3;
+}
+
+inline SinkKind sink_of(const Output& out) {
+  if (numerics::is_blockwise(out.scaling)) return SinkKind::Block;
+  return is_fp8(dtype_of(out)) ? SinkKind::Fp8 : SinkKind::Floats;
+}
+
+inline ScaleMatrix to_matrix(const Scales& scales) {
+  return {scales.data, static_cast<std::int32_t>(scales.rows), static_cast<std::int32_t>(scales.cols)};
+}
+
+inline SinkTarget to_target(const Output& out, numerics::Extent matrix) {
+  return {matrix.rows,
+          matrix.cols,
+          to_out(out.rowwise),
+          to_out(out.columnwise),
+          out.scale,
+          out.amax,
+          {to_matrix(out.rowwise_scale_inv), to_matrix(out.columnwise_scale_inv)}};
+}
+
+inline SinkFormat to_format(const Output& out, DType cap_dtype, Evict evict) {
+  return {.dtype = dtype_of(out),
+          .scaling = out.scaling,
+          .swizzled = out.swizzled,
+          .intermediate = DType::F32,
+          .amax_dtype = DType::F32,
+          .evict = evict,
+          .rule = out.rule,
+          .cap = numerics::largest_finite(cap_dtype)};
+}
+
+// A norm's amax is that of the values as stored, unless they are FP8.
+inline DType norm_amax_dtype(const Output& out) { return is_fp8(dtype_of(out)) ? DType::F32 : dtype_of(out); }
+
+inline Weights to_weights(const ConstView& gamma, const ConstView& beta, GammaMode mode) {
+  return {to_in(gamma), to_in(beta), gamma.dtype, mode};
+}
+
+inline TileGrid to_grid(numerics::Extent matrix) {
+  if (matrix.rows == 0 || matrix.cols == 0) return {1, 1, 1, false};
+  return {static_cast<std::uint32_t>(numerics::ceil_div(matrix.rows, kTile)),
+          static_cast<std::uint32_t>(numerics::ceil_div(matrix.cols, kTile)), 1, false};
+}
+
+// The launch of a kernel that stages a transposed tile of `staged_size`-byte elements, or none for 0.
+inline Shape tile_shape(const Queue& queue, const void* kernel, std::int64_t blocks, int staged_size) {
+  if (staged_size == 4) allow_all_shared(kernel, queue.card());  // 64 KB is over the default limit.
+  return {blocks, kTileThreads, kTile * kTile * staged_size};
+}
+
+inline int staged_size(const Output& out) { return is_transposed(out) ? size_of(out.columnwise.dtype) : 0; }
+
+}  // namespace fuse8::cuda

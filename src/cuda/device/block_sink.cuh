@@ -1,0 +1,163 @@
+// The sink for block scalings. It sees the tile twice:
+//   1. `measure`: each thread leaves the maxima of its 8 rows and 8 columns in shared memory.
+//   2. `choose_scales`: one thread for each row and one for each column turns 16 of those into scales.
+//   3. `put`: each value is cast twice, with its row's scale and with its column's.
+// The scalings differ in step 2 alone.
+#pragma once
+
+#include "cuda/device/tensor_sink.cuh"
+
+namespace fuse8::cuda {
+
+template <bool kAligned>
+class BlockSink {
+ public:
+  // Zeroes the padding of F32 scales. MXFP8's padding lies within the tiles, which write it.
+  static __device__ __noinline__ void write_header(const SinkFormat& format, const SinkTarget& target) {
+    if (numerics::is_mx(format.scaling)) return;
+#pragma unroll 1
+    for (int d = 0; d < 2; ++d) {
+      const ScaleMatrix& matrix = target.scale_inv[d];
+      if (matrix.data == nullptr) continue;
+      auto* scales = static_cast<float*>(matrix.data);
+      const numerics::Extent used =
+          numerics::used_scales(format.scaling, Direction(d), {target.rows, target.cols});
+#pragma unroll 1
+      for (std::int64_t i = threadIdx.x; i < matrix.rows; i += kTileThreads) {
+#pragma unroll 1
+        for (std::int64_t j = i < used.rows ? used.cols : 0; j < matrix.cols; ++j)
+          scales[i * matrix.cols + j] = 0.0F;
+      }
+    }
+  }
+
+  __device__ __forceinline__ BlockSink(const SinkFormat& format, const SinkTarget& target, const Tile& tile)
+      : format_(format), target_(target), tile_(tile), policy_(cache_policy(format.evict)) {}
+
+  // `r` must be a constant, here and in `put`.
+  __device__ __forceinline__ void measure(int r, const Vec& x) {
+    row_max_[r % 4] = max_magnitude(0.0F, x);
+#pragma unroll
+    for (int k = 0; k < kVec; ++k) columns_[k] = numerics::max_magnitude(columns_[k], x[k]);
+    if (r % 4 == 3) {
+      store4(&shared().maxima[0][patch_x()][patch_y() * kPatchRows + r - 3], row_max_);
+    }
+  }
+
+  // It has two barriers.
+  __device__ __forceinline__ void choose_scales() {
+    Shared& memory = shared();
+    store4(&memory.maxima[1][patch_y()][patch_x() * kVec], columns_.v);
+    store4(&memory.maxima[1][patch_y()][patch_x() * kVec + 4], columns_.v + 4);
+    BlockAmax::post(max_magnitude(0.0F, columns_));
+    __syncthreads();
+    const int direction = threadIdx.x / kTile;
+    if (target_.scale_inv[direction].data != nullptr) scale_line(Direction(direction), threadIdx.x % kTile);
+    __syncthreads();
+    const bool mx = numerics::is_mx(format_.scaling);
+    const float* of_columns = &memory.multipliers[1][mx ? patch_y() / 4 : 0][patch_x() * kVec];
+    if (target_.columnwise.data != nullptr) columns_ = make_vec([&](int k) { return of_columns[k]; });
+    row_multipliers_ = &memory.multipliers[0][mx ? patch_x() / 4 : 0][patch_y() * kPatchRows];
+  }
+
+  __device__ __forceinline__ void put(int r, const Vec& x) {
+    if (target_.rowwise.data != nullptr)
+      store_row(target_.rowwise, r, scaled_fp8(format_.dtype, x, row_multipliers_[r]));
+    if (target_.columnwise.data == nullptr) return;
+    const Words<2> bytes = pack<1>(format_.dtype, make_vec([&](int k) { return x[k] * columns_[k]; }));
+    const bool mx = numerics::is_mx(format_.scaling);
+    if (mx) store_row(target_.columnwise, r, bytes);
+    bytes_.put(r, r % 4, bytes, !mx);
+  }
+
+  __device__ __forceinline__ void finish() {
+    if (target_.columnwise.data != nullptr && !numerics::is_mx(format_.scaling)) {
+      __syncthreads();
+      stage::drain(tile_, target_.columnwise, 1, policy_);
+    }
+    BlockAmax::commit(format_, target_);
+  }
+
+ private:
+  static constexpr int kQuarters = 4;  // MXFP8 blocks along one line of a tile.
+
+  // The first index is the Direction, and the last is the line.
+  struct alignas(16) Shared {
+    float maxima[2][kLanesAcross][kTile + 4];  // Padded, so that patch columns land on different banks.
+    float multipliers[2][kQuarters][kTile];
+  };
+
+  static __device__ __forceinline__ Shared& shared() {
+    __shared__ Shared memory;
+    return memory;
+  }
+
+  static __device__ __forceinline__ void store4(float* to, const float* from) {
+    *reinterpret_cast<float4*>(to) = {from[0], from[1], from[2], from[3]};
+  }
+
+  __device__ __forceinline__ void store_row(const Out& out, int r, const Words<2>& bytes) const {
+    store_words<kAligned>(tile_.patch_in(out, 1) + r * out.pitch, bytes, tile_.count(r),
+                          run_lane(kLanesAcross), policy_);
+  }
+
+  __device__ __forceinline__ void scale_line(Direction direction, int line) const {
+    const bool rowwise = direction == Direction::Rowwise;
+    const int d = rowwise ? 0 : 1;
+    Shared& memory = shared();
+    float amax[kQuarters] = {};
+#pragma unroll
+    for (int patch = 0; patch < kLanesAcross; ++patch)
+      amax[patch / 4] = fmaxf(amax[patch / 4], memory.maxima[d][patch][line]);
+
+    const ScaleMatrix& matrix = target_.scale_inv[d];
+    const numerics::ScaleLayout layout{format_.scaling, direction, format_.swizzled};
+    const numerics::Extent shape{matrix.rows, matrix.cols};
+    const std::int64_t global_line = (rowwise ? tile_.row0() : tile_.col0()) + line;
+    const std::int64_t along = rowwise ? tile_.x : tile_.y;
+    const bool inside = line < (rowwise ? tile_.rows : tile_.cols);
+    const bool square = numerics::is_square(format_.scaling);
+
+    if (!numerics::is_mx(format_.scaling)) {
+      const float whole =
+          square ? BlockAmax::read() : fmaxf(fmaxf(amax[0], amax[1]), fmaxf(amax[2], amax[3]));
+      const float scale = numerics::scale_from_amax(whole, format_.dtype, format_.rule, format_.cap);
+      memory.multipliers[d][0][line] = scale;
+      if (square ? line == 0 : inside) {
+        static_cast<float*>(matrix.data)[layout.offset(shape, global_line, along)] = __frcp_rn(scale);
+      }
+      return;
+    }
+
+    std::uint32_t codes = 0;
+#pragma unroll
+    for (int q = 0; q < kQuarters; ++q) {
+      // A warp has 32 neighbouring lines, which is one side of a square block.
+      if (square) amax[q] = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(amax[q])));
+      // Rounding is monotonic, so this is the maximum of the rounded values.
+      if (format_.intermediate != DType::F32) amax[q] = round_to(format_.intermediate, Vec{amax[q]})[0];
+      const std::uint32_t code = inside ? numerics::e8m0_from_amax(amax[q], format_.dtype) : 0;
+      memory.multipliers[d][q][line] = numerics::e8m0_multiplier(code);
+      codes |= code << (8 * q);
+    }
+    auto* to = static_cast<std::uint8_t*>(matrix.data) + layout.offset(shape, global_line, along * kQuarters);
+    const std::int64_t step = rowwise || format_.swizzled ? 1 : shape.cols;
+    if (step == 1 && reinterpret_cast<std::uintptr_t>(to) % 4 == 0) {
+      *reinterpret_cast<std::uint32_t*>(to) = codes;
+    } else {
+#pragma unroll
+      for (int q = 0; q < kQuarters; ++q) to[q * step] = static_cast<std::uint8_t>(codes >> (8 * q));
+    }
+  }
+
+  const SinkFormat& format_;
+  const SinkTarget& target_;
+  const Tile& tile_;
+  CachePolicy policy_;
+  float row_max_[4];
+  Vec columns_{};  // Their maxima, and later their multipliers.
+  const float* row_multipliers_;
+  stage::ByteRows bytes_{};
+};
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,144 @@
+// Inline PTX, one small function for each instruction.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/params.hpp"
+
+namespace fuse8::cuda {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+template <int N>
+struct Words {
+  std::uint32_t w[N];
+};
+
+// Every kernel starts with this. It is launched while its predecessor may still be running, which hides the
+// launch latency, and must touch no memory before. Returns false when the noop flag is set.
+__device__ __forceinline__ bool begin_kernel(const float* noop = nullptr) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  return noop == nullptr || *noop != 1.0F;
+}
+
+struct CachePolicy {
+  std::uint64_t bits;
+};
+
+__device__ __forceinline__ CachePolicy cache_policy(Evict evict) {
+  std::uint64_t normal, first, last;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(last));
+  return {evict == Evict::First ? first : evict == Evict::Last ? last : normal};
+}
+
+// Streaming loads of 8 or 16 bytes that give zeros unless `wanted`. The predicate is inside the statement so
+// that no branch comes between a thread's loads.
+template <int N>
+__device__ __forceinline__ Words<N> load_once(const char* p, bool wanted, CachePolicy policy) {
+  Words<N> v{};
+  if constexpr (N == 2) {
+    asm volatile(
+        "{ .reg .pred q; setp.ne.b32 q, %3, 0;\n"
+        "@q ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0, %1}, [%2], %4; }"
+        : "+r"(v.w[0]), "+r"(v.w[1])
+        : "l"(p), "r"(int{wanted}), "l"(policy.bits));
+  } else {
+    asm volatile(
+        "{ .reg .pred q; setp.ne.b32 q, %5, 0;\n"
+        "@q ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %6; }"
+        : "+r"(v.w[0]), "+r"(v.w[1]), "+r"(v.w[2]), "+r"(v.w[3])
+        : "l"(p), "r"(int{wanted}), "l"(policy.bits));
+  }
+  return v;
+}
+
+// The same through L1, for bytes that another load will want too.
+template <int N>
+__device__ __forceinline__ Words<N> load_cached(const char* p, bool wanted) {
+  Words<N> v{};
+  if constexpr (N == 1) {
+    asm volatile("{ .reg .pred q; setp.ne.b32 q, %2, 0; @q ld.global.b32 %0, [%1]; }"
+                 : "+r"(v.w[0])
+                 : "l"(p), "r"(int{wanted}));
+  } else if constexpr (N == 2) {
+    asm volatile("{ .reg .pred q; setp.ne.b32 q, %3, 0; @q ld.global.v2.b32 {%0, %1}, [%2]; }"
+                 : "+r"(v.w[0]), "+r"(v.w[1])
+                 : "l"(p), "r"(int{wanted}));
+  } else {
+    asm volatile("{ .reg .pred q; setp.ne.b32 q, %5, 0; @q ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(v.w[0]), "+r"(v.w[1]), "+r"(v.w[2]), "+r"(v.w[3])
+                 : "l"(p), "r"(int{wanted}));
+  }
+  return v;
+}
+
+template <int N>
+__device__ __forceinline__ void store_global(char* p, const std::uint32_t* w, bool wanted,
+                                             CachePolicy policy) {
+  if constexpr (N == 2) {
+    asm volatile(
+        "{ .reg .pred q; setp.ne.b32 q, %3, 0; @q st.global.L2::cache_hint.v2.b32 [%0], {%1, %2}, %4; }" ::
+            "l"(p),
+        "r"(w[0]), "r"(w[1]), "r"(int{wanted}), "l"(policy.bits));
+  } else {
+    asm volatile(
+        "{ .reg .pred q; setp.ne.b32 q, %5, 0; @q st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, "
+        "%6; }" ::"l"(p),
+        "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int{wanted}), "l"(policy.bits));
+  }
+}
+
+__device__ __forceinline__ void prefetch_l1(const char* p) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(p));
+}
+__device__ __forceinline__ void prefetch_l2(const char* p) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
+}
+
+// Copies 16 bytes to shared memory without a register, or zeros unless `wanted`.
+__device__ __forceinline__ void copy_async(void* shared, const char* p, bool wanted, CachePolicy policy) {
+  const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(p),
+               "r"(wanted ? 16 : 0), "l"(policy.bits)
+               : "memory");
+}
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kStillPending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+}
+
+// Eight bytes that blocks pass to each other, whole or not at all.
+__device__ __forceinline__ std::uint64_t load_relaxed(const void* p) {
+  std::uint64_t v;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
+  return v;
+}
+__device__ __forceinline__ void store_relaxed(void* p, std::uint64_t v) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
+}
+__device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+__device__ __forceinline__ void named_barrier(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Hides where packed words came from, so that a second pass unpacks them again. Left alone, the compiler
+// keeps the floats of the first pass alive, and spills.
+template <int N>
+__device__ __forceinline__ void forget_origin(Words<N>& v) {
+#pragma unroll
+  for (int k = 0; k < N; ++k) asm volatile("" : "+r"(v.w[k]));
+}
+
+__device__ __forceinline__ char* dynamic_shared() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,90 @@
+// The sink for one scale per tensor, or none. It stores each row as it comes.
+#pragma once
+
+#include "cuda/device/block_results.cuh"
+#include "cuda/device/stage.cuh"
+
+namespace fuse8::cuda {
+
+__device__ __forceinline__ float tensor_scale(const SinkFormat& format, const SinkTarget& target) {
+  if (format.scaling == Scaling::FromAmax) {
+    return numerics::scale_from_amax(*target.amax, format.dtype, format.rule, numerics::kFloatMax);
+  }
+  return target.scale != nullptr ? *target.scale : 1.0F;
+}
+
+// For one thread of the launch.
+__device__ __forceinline__ void write_scale_inv(const SinkTarget& target, float scale) {
+#pragma unroll
+  for (const ScaleMatrix& inverse : target.scale_inv) {
+    if (inverse.data != nullptr) *static_cast<float*>(inverse.data) = __frcp_rn(scale);
+  }
+}
+
+__device__ __forceinline__ Words<2> scaled_fp8(DType dtype, const Vec& x, float scale) {
+  return pack<1>(dtype, make_vec([&](int k) { return x[k] * scale; }));
+}
+
+template <bool kAligned, bool kFp8>
+class TensorSink {
+ public:
+  // What is written once for each tensor, by the block of its first tile.
+  static __device__ __forceinline__ void write_header(const SinkFormat& format, const SinkTarget& target) {
+    if (threadIdx.x == 0) write_scale_inv(target, tensor_scale(format, target));
+  }
+
+  __device__ __forceinline__ TensorSink(const SinkFormat& format, const SinkTarget& target, const Tile& tile)
+      : format_(format),
+        target_(target),
+        tile_(tile),
+        policy_(cache_policy(format.evict)),
+        rowwise_(tile.patch_in(target.rowwise, element_size())),
+        scale_(tensor_scale(format, target)) {}
+
+  // `phase` is r % 4, and must be a constant.
+  __device__ __forceinline__ void put(int r, int phase, const Vec& x) {
+    amax_ = max_magnitude(amax_, x);
+    const bool transposed = target_.columnwise.data != nullptr;
+    if constexpr (kFp8) {
+      const Words<2> bytes = scaled_fp8(format_.dtype, x, scale_);
+      store_row(r, bytes);
+      bytes_.put(r, phase, bytes, transposed);
+    } else if (format_.dtype == DType::F32) {
+      store_row(r, pack<4>(DType::F32, x));
+      if (transposed) stage::put_row(r, pack<4>(DType::F32, x));
+    } else {
+      const Words<4> halves = pack<2>(format_.dtype, x);
+      store_row(r, halves);
+      if (transposed) stage::put_row(r, halves);
+    }
+  }
+
+  // It has a barrier.
+  __device__ __forceinline__ void finish() {
+    BlockAmax::post(amax_);
+    __syncthreads();
+    if (target_.columnwise.data != nullptr) stage::drain(tile_, target_.columnwise, element_size(), policy_);
+    BlockAmax::commit(format_, target_);
+  }
+
+ private:
+  __device__ __forceinline__ int element_size() const { return kFp8 ? 1 : size_of(format_.dtype); }
+
+  template <int N>
+  __device__ __forceinline__ void store_row(int r, const Words<N>& row) const {
+    if (target_.rowwise.data == nullptr) return;
+    store_words<kAligned>(rowwise_ + r * target_.rowwise.pitch, row, tile_.count(r), run_lane(kLanesAcross),
+                          policy_);
+  }
+
+  const SinkFormat& format_;
+  const SinkTarget& target_;
+  const Tile& tile_;
+  CachePolicy policy_;
+  char* rowwise_;
+  float scale_;
+  float amax_ = 0.0F;
+  stage::ByteRows bytes_{};
+};
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,76 @@
+// Which tile a block works on, and which 8 x 8 patch of it a thread has.
+//
+// The 256 threads form a 16 x 16 grid, so 16 neighbouring lanes cover one row of the tile.
+#pragma once
+
+#include "cuda/device/store.cuh"
+
+namespace fuse8::cuda {
+
+inline constexpr int kPatchRows = 8;
+inline constexpr int kLanesAcross = kTile / kVec;
+inline constexpr int kTileWarps = kTileThreads / 32;
+
+__device__ __forceinline__ int patch_x() { return static_cast<int>(threadIdx.x) % kLanesAcross; }
+__device__ __forceinline__ int patch_y() { return static_cast<int>(threadIdx.x) / kLanesAcross; }
+
+struct Tile {
+  std::uint32_t y;  // In tiles.
+  std::uint32_t x;
+  int rows;  // Those inside the matrix.
+  int cols;
+
+  __device__ __forceinline__ Tile(std::uint32_t down, std::uint32_t across, std::int64_t matrix_rows,
+                                  std::int64_t matrix_cols)
+      : y(down),
+        x(across),
+        rows(static_cast<int>(min(matrix_rows - row0(), std::int64_t{kTile}))),
+        cols(static_cast<int>(min(matrix_cols - col0(), std::int64_t{kTile}))) {}
+
+  __device__ __forceinline__ std::int64_t row0() const { return std::int64_t{y} * kTile; }
+  __device__ __forceinline__ std::int64_t col0() const { return std::int64_t{x} * kTile; }
+  __device__ __forceinline__ bool first() const { return (x | y) == 0; }
+  __device__ __forceinline__ bool empty() const { return rows == 0 || cols == 0; }
+
+  // This thread's patch: its first element, and for its row `r` the elements up to the tile's edge.
+  __device__ __forceinline__ std::int64_t patch_row() const { return row0() + patch_y() * kPatchRows; }
+  __device__ __forceinline__ std::int64_t patch_col() const { return col0() + patch_x() * kVec; }
+  __device__ __forceinline__ int patch_cols() const { return cols - patch_x() * kVec; }
+  __device__ __forceinline__ int count(int r) const {
+    return r < rows - patch_y() * kPatchRows ? patch_cols() : kNoRow;
+  }
+
+  template <class Matrix>
+  __device__ __forceinline__ auto patch_in(const Matrix& matrix, int size) const {
+    return matrix.data + patch_row() * matrix.pitch + patch_col() * size;
+  }
+};
+
+__device__ __forceinline__ Tile tile_at(const TileGrid& grid, std::uint32_t index, std::int64_t rows,
+                                        std::int64_t cols) {
+  std::uint32_t y = index / grid.across;
+  std::uint32_t x = index - y * grid.across;
+  if (grid.band > 1) {
+    const std::uint32_t top = y - y % grid.band;
+    const std::uint32_t height = min(grid.band, grid.down - top);
+    const std::uint32_t within = index - top * grid.across;
+    x = within / height;
+    y = top + within - x * height;
+  }
+  if (grid.pair_halves) x = x / 2 + (x % 2) * ((grid.across + 1) / 2);
+  return {y, x, rows, cols};
+}
+
+// Calls `body(index)` for this block's share of `count` work items: one, unless the SM budget caps the grid.
+template <class Body>
+__device__ __forceinline__ void for_each_item(std::uint32_t count, Body&& body) {
+#pragma unroll 1
+  for (std::uint32_t index = blockIdx.x;;) {
+    body(index);
+    index += gridDim.x;
+    if (index >= count) return;
+    __syncthreads();  // The next item reuses the shared memory.
+  }
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,48 @@
+// The compiled kernels, as plain handles: host code picks and launches them with no need for nvcc.
+#pragma once
+
+#include "cuda/params.hpp"
+
+namespace fuse8::cuda {
+
+template <class Params>
+struct Kernel {
+  const void* function = nullptr;
+};
+
+enum class SinkKind : std::uint8_t {
+  Fp8,     // One scale for the tensor.
+  Floats,  // F32, F16 or BF16.
+  Block,   // A block scaling, which needs a tile's maxima before it can store.
+};
+
+// The choices that are template parameters. All else is a branch that is uniform over the block.
+struct Variant {
+  DType dtype;   // Of the input.
+  bool aligned;  // Every vector is whole and can move in one access. Otherwise the dtype is a branch too.
+  SinkKind sink;
+};
+
+// `SourceType` is an alternative of `Source`.
+template <class SourceType>
+Kernel<TileParams> tile_kernel(Variant variant);
+template <int kCapacity>
+Kernel<ListParams<kCapacity>> list_kernel(Variant variant);
+Kernel<TransposeParams> transpose_kernel(int element_size, bool aligned);
+
+// What a thread of the rowwise norm kernel holds at once.
+enum class RowHold : std::uint8_t { FourNarrowRows, FourVectors, EightVectors };
+Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant);
+Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow);
+Kernel<NormBackwardParams> general_backward_kernel(Variant variant);
+
+Kernel<ReduceParams> reduce_kernel();
+Kernel<SwapParams> swap_kernel(int unit_bytes);
+Kernel<FillParams> fill_ones_kernel();
+Kernel<ResetParams> reset_amax_kernel();
+Kernel<ScaleParams> compute_scale_kernel();
+Kernel<HistoryParams> history_kernel();
+Kernel<FinishParams> finish_kernel();
+
+}  // namespace fuse8::cuda

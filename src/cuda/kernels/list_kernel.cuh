@@ -1,0 +1,46 @@
+// The tile engine over a list of tensors, which the kernel's arguments describe.
+#pragma once
+
+#include "cuda/device/tile_engine.cuh"
+
+namespace fuse8::cuda {
+
+template <int kCapacity>
+__device__ __forceinline__ int owner_of_tile(const ListParams<kCapacity>& params, std::uint32_t index) {
+  int owner = 0;
+#pragma unroll
+  for (int step = kCapacity / 2; step > 0; step /= 2) {
+    if (owner + step < params.count && params.first_tile[owner + step] <= index) owner += step;
+  }
+  return owner;
+}
+
+template <class Source, SinkKind kSink, int kCapacity>
+__global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
+    quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
+  if (!begin_kernel(params.noop)) return;
+  for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
+    const int owner = owner_of_tile(params, index);
+    const auto& tensor = params.tensors[owner];
+    const SinkTarget& target = tensor.target;
+    const auto across = max(static_cast<std::uint32_t>(numerics::ceil_div(target.cols, kTile)), 1U);
+    const std::uint32_t within = index - params.first_tile[owner];
+    const Tile tile(within / across, within % across, target.rows, target.cols);
+    const In x{tensor.x, tensor.pitch,
+               tensor.x + (target.rows - 1) * tensor.pitch + target.cols * size_of(params.dtype)};
+    TileEngine<Source, kSink>::run(tile, params.format, target, NoSums{},
+                                   [&] { return Source(x, params.dtype, params.evict, tile); });
+  });
+}
+
+template <int kCapacity>
+Kernel<ListParams<kCapacity>> list_kernel(Variant variant) {
+  return visit_access(variant, [&]<class Access>(Access) {
+    using Source = TileSource<Values, Access>;
+    return visit_sink(variant.sink, [](auto sink) {
+      return handle(quantize_list<Source, decltype(sink)::value, kCapacity>);
+    });
+  });
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,33 @@
+// The tile engine over one tensor. Each source is instantiated in a file of its own, to compile in parallel.
+#pragma once
+
+#include "cuda/device/tile_engine.cuh"
+
+namespace fuse8::cuda {
+
+template <class Source, SinkKind kSink>
+__global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
+    quantize_tiles(const __grid_constant__ TileParams params) {
+  if (!begin_kernel(params.noop)) return;
+  for_each_item(params.grid.down * params.grid.across, [&](std::uint32_t index) {
+    const Tile tile = tile_at(params.grid, index, params.target.rows, params.target.cols);
+    TileEngine<Source, kSink>::run(tile, params.format, params.target, TileSums(params.partials),
+                                   [&] { return Source(params.source, params.target, tile); });
+  });
+}
+
+template <class SourceType>
+Kernel<TileParams> tile_kernel(Variant variant) {
+  const auto pick = [&]<class Access>(Access) {
+    using Source = TileSource<SourceType, Access>;
+    return visit_sink(variant.sink,
+                      [](auto sink) { return handle(quantize_tiles<Source, decltype(sink)::value>); });
+  };
+  if constexpr (std::is_same_v<SourceType, Dequantized>) {
+    return variant.aligned ? pick(Fp8<true>{}) : pick(Fp8<false>{});
+  } else {
+    return visit_access(variant, pick);
+  }
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,119 @@
+// Plans and launches norm backward: the staged kernel where it applies, and otherwise the general one.
+#include <optional>
+
+#include "cuda/describe.hpp"
+#include "cuda/engine.hpp"
+
+namespace fuse8::cuda {
+namespace {
+
+struct Launch {
+  Kernel<NormBackwardParams> kernel;
+  int teams = 0;
+  int batch_rows = 0;
+  int shared_bytes = 0;
+  bool needs_both_partials = false;
+};
+
+struct BackwardPlan : NormPlan {
+  int team_size = 0;
+  int sms = 0;
+  Launch aligned;
+  Launch unaligned;
+};
+
+constexpr int kVectorBytes = kVec * sizeof(float);
+// The kernels' own static shared memory.
+constexpr int kReservedBytes = 2048;
+
+// Teams of more than a warp need one of the 15 named barriers each; half-warp teams come in pairs.
+int usable_teams(std::int64_t teams, int team_size) {
+  return static_cast<int>(team_size > 32    ? std::min<std::int64_t>(teams, 15)
+                          : team_size == 16 ? teams / 2 * 2
+                                            : teams);
+}
+
+std::optional<Launch> staged_launch(const NormBackward& args, int team_size, const Card& card) {
+  if (team_size > kStagedThreads) return std::nullopt;
+  const DType dtype = args.x.dtype;
+  const bool narrow = args.x.cols <= std::int64_t{kNarrowVectors} * kVec;
+  const int held = staged_vectors(dtype);
+  const int stage_bytes = (args.add.present() ? 3 : 2) * kStagedThreads * held * kVec * size_of(dtype);
+  const int shared_bytes = team_size * (narrow ? 1 : held) * kVectorBytes + stage_bytes;
+  if (shared_bytes + kReservedBytes > card.shared_bytes) return std::nullopt;
+  const int teams = usable_teams(kStagedThreads / team_size, team_size);
+  return Launch{staged_backward_kernel(dtype, narrow), teams, teams * (narrow ? held : 1), shared_bytes,
+                false};
+}
+
+Launch general_launch(const NormBackward& args, bool is_aligned, int team_size, const Card& card) {
+  const Kernel<NormBackwardParams> kernel =
+      general_backward_kernel({args.x.dtype, is_aligned, SinkKind::Floats});
+  const std::int64_t team_bytes = 2 * numerics::ceil_div(args.x.cols, kVec) * kVectorBytes;
+  const std::int64_t fitting = (card.shared_bytes - kReservedBytes) / team_bytes;
+  const int teams = usable_teams(std::min<std::int64_t>(kGeneralThreads / team_size, fitting), team_size);
+  if (teams == 0) return {kernel, 1, 1, 0, true};
+  return {kernel, teams, teams, static_cast<int>(teams * team_bytes), true};
+}
+
+}  // namespace
+
+std::unique_ptr<NormPlan> CudaEngine::plan(const NormBackward& args, int sm_budget) const {
+  const DeviceScope scope(args.x.device);
+  const Card& gpu = card(args.x.device);
+  auto plan = std::make_unique<BackwardPlan>();
+  plan->team_size = tuning::backward_team_size(args.x.cols, args.x.dtype);
+  plan->sms = sm_budget > 0 ? std::min(sm_budget, gpu.sm_count) : gpu.sm_count;
+  plan->aligned = plan->unaligned = general_launch(args, false, plan->team_size, gpu);
+  if (args.dz.dtype == args.x.dtype && (!args.add.present() || args.add.dtype == args.x.dtype)) {
+    plan->aligned =
+        staged_launch(args, plan->team_size, gpu).value_or(general_launch(args, true, plan->team_size, gpu));
+  }
+  allow_all_shared(plan->aligned.kernel.function, gpu);
+  allow_all_shared(plan->unaligned.kernel.function, gpu);
+  return plan;
+}
+
+void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const NormOptions& options,
+                      const Context& context) const {
+  const auto& backward = static_cast<const BackwardPlan&>(plan);
+  const Launch& launch =
+      all_aligned(args.x, args.dz, args.add, args.dx, args.gamma) ? backward.aligned : backward.unaligned;
+  const std::int64_t rows = args.x.rows;
+  const std::int64_t blocks =
+      std::min({numerics::ceil_div(rows, launch.batch_rows), std::int64_t{backward.sms},
+                max_backward_shares(rows, context.sm_budget)});
+
+  const tuning::CacheHints hints = tuning::streaming_hints();
+  NormBackwardParams params{.x = to_in(args.x),
+                            .dz = to_in(args.dz),
+                            .add = to_in(args.add),
+                            .dx = to_out(args.dx),
+                            .mu = static_cast<const float*>(args.mu.data),
+                            .rsigma = static_cast<const float*>(args.rsigma.data),
+                            .weights = to_weights(args.gamma, {}, options.gamma_mode),
+                            .rows = rows,
+                            .cols = static_cast<int>(args.x.cols),
+                            .team_size = backward.team_size,
+                            .x_dtype = args.x.dtype,
+                            .dz_dtype = args.dz.dtype,
+                            .add_dtype = args.add.dtype,
+                            .load_evict = hints.load,
+                            .store_evict = hints.store,
+                            .sums_in_shared = launch.shared_bytes > 0,
+                            .noop = context.noop};
+  ReduceParams sums{.accumulate = args.accumulate, .rows = blocks, .cols = args.x.cols, .noop = context.noop};
+  for (const int which : {0, 1}) {
+    const View& out = which == 0 ? args.dgamma : args.dbeta;
+    float* partials = workspace_start<float>(context.workspace) + which * blocks * partial_pitch(args.x.cols);
+    if (out.present() || launch.needs_both_partials) params.partials[which] = partials;
+    if (out.present()) sums.planes[sums.plane_count++] = {partials, out.data, out.dtype};
+  }
+
+  const Queue queue(args.x.device, context);
+  if (blocks > 0)
+    queue.launch(launch.kernel, {blocks, launch.teams * backward.team_size, launch.shared_bytes}, params);
+  reduce_columns(queue, sums);
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,169 @@
+// Launches the tile engine.
+#include "core/sources.hpp"
+#include "cuda/describe.hpp"
+#include "cuda/engine.hpp"
+
+namespace fuse8::cuda {
+namespace {
+
+// Each overload fills in what its source reads, and says whether all of that is aligned.
+bool describe(const Values& s, SourceParams& out) {
+  out.x = to_in(s.x);
+  return aligned(s.x);
+}
+
+bool describe_activation(Activation f, const ConstView& x, const ConstView& grad, const ConstView& b,
+                         SourceParams& out) {
+  out.f = f;
+  out.x = to_in(x);
+  out.grad = to_in(grad);
+  out.b = to_in(b);
+  return all_aligned(x, grad, b);
+}
+bool describe(const Activated& s, SourceParams& out) { return describe_activation(s.f, s.x, {}, {}, out); }
+bool describe(const ActivationGrad& s, SourceParams& out) {
+  return describe_activation(s.f, s.x, s.grad, {}, out);
+}
+bool describe(const Gated& s, SourceParams& out) { return describe_activation(s.f, s.a, {}, s.b, out); }
+bool describe(const GatedGrad& s, SourceParams& out) {
+  return describe_activation(s.f, s.a, s.grad, s.b, out);
+}
+
+bool describe(const Normalized& s, SourceParams& out) {
+  out.x = to_in(s.x);
+  out.weights = to_weights(s.gamma, s.beta, s.gamma_mode);
+  out.mu = static_cast<const float*>(s.mu.data);
+  out.rsigma = static_cast<const float*>(s.rsigma.data);
+  return all_aligned(s.x, s.gamma, s.beta);
+}
+
+bool describe(const Dequantized& s, SourceParams& out) {
+  out.x = to_in(s.data);
+  out.scale_inv = to_matrix(s.scale_inv);
+  out.layout = {s.scaling, numerics::is_mx(s.scaling) ? s.direction : Direction::Rowwise, s.swizzled};
+  return aligned(s.data);
+}
+
+template <class SourceType>
+void launch_tiles(const Queue& queue, const SourceType& source, const Output& out, float* partials,
+                  const float* noop) {
+  const Source whole = source;
+  const numerics::Extent matrix = extent_of(whole);
+  const tuning::CacheHints hints = tuning::streaming_hints();
+  TileParams params{.source = {.dtype = leading_view(whole).dtype, .evict = hints.load},
+                    .format = to_format(out, scale_cap_dtype(whole), hints.store),
+                    .target = to_target(out, matrix),
+                    .grid = to_grid(matrix),
+                    .partials = partials,
+                    .noop = noop};
+  params.format.intermediate = intermediate_dtype(whole, out.scaling);
+  if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
+  params.grid.pair_halves = std::is_same_v<SourceType, GatedGrad>;
+  params.grid.band = tuning::band();
+  const bool inputs_aligned = describe(source, params.source);
+  const auto kernel =
+      tile_kernel<SourceType>({params.source.dtype, inputs_aligned && aligned(out), sink_of(out)});
+  const std::int64_t tiles = std::int64_t{params.grid.down} * params.grid.across;
+  queue.launch(kernel, tile_shape(queue, kernel.function, tiles, staged_size(out)), params);
+}
+
+// Calls `visit` with each matrix of a source whose value depends on nothing but the elements at its place.
+template <class SourceType, class Visit>
+bool visit_elementwise(SourceType& s, Visit&& visit) {
+  if constexpr (std::is_same_v<SourceType, Normalized> || std::is_same_v<SourceType, GatedGrad>) {
+    return false;
+  } else {
+    if constexpr (requires { s.x; }) visit(s.x);
+    if constexpr (requires { s.grad; }) visit(s.grad);
+    if constexpr (requires { s.a; }) (visit(s.a), visit(s.b));
+    if constexpr (requires { s.data; }) {
+      visit(s.data);
+      return !numerics::is_blockwise(s.scaling);
+    }
+    return true;
+  }
+}
+
+// A vector, a few long rows or an odd pitch would leave tiles mostly empty or unaligned. Where only the order
+// of the elements matters, they are taken as rows of one tile's width instead, and a short last row. False if
+// not.
+template <class SourceType>
+bool launch_flat(const Queue& queue, SourceType source, const Output& out, const float* noop) {
+  const auto [rows, cols] = extent_of(source);
+  const bool wasteful =
+      rows * cols > std::int64_t{kTile} * kTile && (rows < kTile || cols < kTile || cols % kVec != 0);
+  if (!wasteful || out.columnwise.present() || numerics::is_blockwise(out.scaling)) return false;
+  bool dense = true;
+  const auto check = [&](const ConstView& view) {
+    dense = dense && (view.rows <= 1 || view.row_stride == view.cols);
+  };
+  check(out.rowwise);
+  if (!visit_elementwise(source, check) || !dense) return false;
+
+  const std::int64_t total = rows * cols;
+  const auto launch_part = [&](std::int64_t first, std::int64_t part_rows, std::int64_t part_cols) {
+    const auto cut = [&](auto& view) {
+      if (view.present()) view = {view.columns(first, 0).data, view.dtype, part_rows, part_cols, view.device};
+    };
+    SourceType part = source;
+    Output part_out = out;
+    visit_elementwise(part, cut);
+    cut(part_out.rowwise);
+    launch_tiles(queue, part, part_out, nullptr, noop);
+  };
+  launch_part(0, total / kTile, kTile);
+  if (total % kTile != 0) launch_part(total - total % kTile, 1, total % kTile);
+  return true;
+}
+
+template <int kCapacity>
+void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::span<const Output> outputs,
+                 const float* noop) {
+  const tuning::CacheHints hints = tuning::streaming_hints();
+  ListParams<kCapacity> params{.dtype = inputs[0].dtype,
+                               .evict = hints.load,
+                               .format = to_format(outputs[0], inputs[0].dtype, hints.store),
+                               .count = static_cast<int>(inputs.size()),
+                               .noop = noop};
+  bool all_are_aligned = true;
+  int staged = 0;
+  for (std::size_t k = 0; k < inputs.size(); ++k) {
+    const ConstView& x = inputs[k];
+    const TileGrid grid = to_grid({x.rows, x.cols});
+    params.tensors[k] = {static_cast<const char*>(x.data), pitch_of(x),
+                         to_target(outputs[k], {x.rows, x.cols})};
+    // An empty tensor has one tile, however wide it is.
+    params.first_tile[k + 1] = params.first_tile[k] + grid.down * grid.across;
+    all_are_aligned = all_are_aligned && (x.rows == 0 || (aligned(x) && aligned(outputs[k])));
+    staged = std::max(staged, staged_size(outputs[k]));
+  }
+  const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(outputs[0])});
+  queue.launch(kernel, tile_shape(queue, kernel.function, params.first_tile[inputs.size()], staged), params);
+}
+
+}  // namespace
+
+void CudaEngine::quantize(const Source& source, const Output& out, const ColumnSums& dbias,
+                          const Context& context) const {
+  const Queue queue(leading_view(source).device, context);
+  float* partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr;
+  std::visit(
+      [&](const auto& s) {
+        if (partials == nullptr && launch_flat(queue, s, out, context.noop)) return;
+        launch_tiles(queue, s, out, partials, context.noop);
+      },
+      source);
+  finish_dbias(queue, dbias, leading_view(source).rows, nullptr, context);
+}
+
+void CudaEngine::quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
+                               const Context& context) const {
+  const Queue queue(inputs[0].device, context);
+  for (std::size_t first = 0; first < inputs.size(); first += kLongList) {
+    const std::size_t count = std::min<std::size_t>(kLongList, inputs.size() - first);
+    const auto launch = count <= kShortList ? launch_list<kShortList> : launch_list<kLongList>;
+    launch(queue, inputs.subspan(first, count), outputs.subspan(first, count), context.noop);
+  }
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,191 @@
+#include "cuda/runtime.hpp"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/knobs.hpp"
+
+namespace fuse8::cuda {
+namespace {
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  if (status == cudaErrorNoKernelImageForDevice) {
+    fail<UnsupportedError>("{}: this build has kernels for {} only, which this GPU cannot run", what,
+                           architectures());
+  }
+  fail<DeviceError>("{}: CUDA reports {}: {}", what, cudaGetErrorName(status), cudaGetErrorString(status));
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "reading a device attribute");
+  return value;
+}
+
+// Finding the cards creates no context.
+struct Machine {
+  enum class Overlap : char { Unknown, No, Yes };
+
+  Machine() {
+    int count = 0;
+    status = cudaGetDeviceCount(&count);
+    if (status != cudaSuccess) count = 0;
+    cudaGetLastError();
+    for (int d = 0; d < count; ++d) {
+      cards.push_back({10 * attribute(cudaDevAttrComputeCapabilityMajor, d) +
+                           attribute(cudaDevAttrComputeCapabilityMinor, d),
+                       attribute(cudaDevAttrMultiProcessorCount, d),
+                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, d)});
+    }
+    overlap = std::vector<std::atomic<Overlap>>(cards.size());
+  }
+
+  cudaError_t status;
+  std::vector<Card> cards;
+  std::vector<std::atomic<Overlap>> overlap;
+};
+
+Machine& machine() {
+  static auto* const instance = new Machine;  // Never destroyed, so that calls during exit still work.
+  return *instance;
+}
+
+// A kernel may start early only if it was compiled with the instruction that waits for its predecessor. The
+// card alone does not tell: a new one can run older code.
+bool kernels_can_overlap(Device device) {
+  std::atomic<Machine::Overlap>& known = machine().overlap[device.index()];
+  if (known == Machine::Overlap::Unknown) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, finish_kernel().function), "loading a kernel");
+    known = attributes.ptxVersion >= 90 ? Machine::Overlap::Yes : Machine::Overlap::No;
+  }
+  return known == Machine::Overlap::Yes;
+}
+
+cudaPointerAttributes pointer_attributes(const void* pointer) {
+  cudaPointerAttributes attributes{};
+  if (machine().cards.empty() || pointer == nullptr) return attributes;
+  check(cudaPointerGetAttributes(&attributes, pointer), "finding a pointer's device");
+  return attributes;
+}
+
+}  // namespace
+
+const Card& card(Device device) { return machine().cards[device.index()]; }
+
+void check_usable(const char* operation, Device device) {
+  const std::vector<Card>& cards = machine().cards;
+  if (cards.empty()) {
+    fail<UnsupportedError>("{}: the data is on {}, but no GPU is usable: {}", operation, name_of(device),
+                           cudaGetErrorString(machine().status));
+  }
+  if (device.index() < 0 || device.index() >= std::ssize(cards)) {
+    fail("{}: the device is {}, but it must be from cuda:0 to cuda:{}", operation, name_of(device),
+         cards.size() - 1);
+  }
+}
+
+DeviceScope::DeviceScope(Device device) {
+  int current = 0;
+  check(cudaGetDevice(&current), "reading the current device");
+  if (current == device.index()) return;
+  check(cudaSetDevice(device.index()), "choosing the device");
+  previous_ = current;
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+void allow_all_shared(const void* kernel, const Card& card) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int most = card.shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "asking for shared memory");
+}
+
+Queue::Queue(Device device, const Context& context)
+    : scope_(device),
+      card_(cuda::card(device)),
+      stream_(context.stream),
+      sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
+      // Blocks that start early would wait on the very SMs that a budget keeps free.
+      can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) && kernels_can_overlap(device)) {}
+
+void Queue::launch(const void* kernel, Shape shape, const void* params) const {
+  std::int64_t most = 0x7FFFFFFF;
+  if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
+    int resident = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.threads, shape.shared_bytes),
+          "reading a kernel's occupancy");
+    most = std::int64_t{sm_budget_} * std::max(resident, 1);
+  }
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(static_cast<unsigned>(std::clamp<std::int64_t>(shape.blocks, 1, most))),
+      .blockDim = dim3(shape.threads),
+      .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+      .stream = static_cast<cudaStream_t>(stream_),
+      .attrs = &early_start,
+      .numAttrs = can_overlap_ ? 1U : 0U};
+  void* arguments[] = {const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+void Queue::fill(void* data, int byte, std::size_t bytes) const {
+  check(cudaMemsetAsync(data, byte, bytes, static_cast<cudaStream_t>(stream_)), "filling memory");
+}
+
+const char* architectures() { return FUSE8_CUDA_ARCHITECTURES; }
+
+std::vector<CudaDevice> devices() {
+  std::vector<CudaDevice> found;
+  for (const Card& one : machine().cards) {
+    const int index = static_cast<int>(found.size());
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "reading a device's properties");
+    found.push_back(
+        {index, properties.name, one.compute_capability, one.sm_count, properties.totalGlobalMem});
+  }
+  return found;
+}
+
+std::optional<Device> current_device() {
+  if (machine().cards.empty()) return std::nullopt;
+  int index = 0;
+  check(cudaGetDevice(&index), "reading the current device");
+  return Device::cuda(index);
+}
+
+Device device_of(const void* pointer) {
+  const cudaPointerAttributes attributes = pointer_attributes(pointer);
+  if (attributes.type == cudaMemoryTypeUnregistered) return Device::cpu();
+  // Every card can reach pinned and managed memory, so the caller's stream decides.
+  return attributes.type == cudaMemoryTypeDevice ? Device::cuda(attributes.device)
+                                                 : current_device().value_or(Device::cpu());
+}
+
+bool can_reach(Device device, const void* pointer) {
+  const cudaPointerAttributes attributes = pointer_attributes(pointer);
+  if (attributes.type == cudaMemoryTypeDevice) return device == Device::cuda(attributes.device);
+  return attributes.type != cudaMemoryTypeUnregistered || !device.is_cuda();
+}
+
+int compute_capability(Device device) { return card(device).compute_capability; }
+
+void fill_bytes(void* data, int value, std::size_t bytes, Device device, const Context& context) {
+  const DeviceScope scope(device);
+  check(cudaMemsetAsync(data, value, bytes, static_cast<cudaStream_t>(context.stream)), "fill_bytes");
+}
+
+}  // namespace fuse8::cuda

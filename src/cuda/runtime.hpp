@@ -1,0 +1,66 @@
+// The CUDA runtime, as the back end uses it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/kernels.hpp"
+#include "fuse8/context.hpp"
+
+namespace fuse8::cuda {
+
+struct Card {
+  int compute_capability;
+  int sm_count;
+  int shared_bytes;  // The most that one block can ask for.
+};
+
+// `device` must have passed `check_usable`.
+const Card& card(Device device);
+void check_usable(const char* operation, Device device);
+
+// Makes a device current for a while.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// Lets a kernel use all the shared memory that a block can have on the current device.
+void allow_all_shared(const void* kernel, const Card& card);
+
+struct Shape {
+  std::int64_t blocks;  // Every kernel loops over its work, so the budget may cut this down.
+  int threads;
+  int shared_bytes = 0;
+};
+
+// Enqueues one call's work on its stream and device.
+class Queue {
+ public:
+  Queue(Device device, const Context& context);
+
+  template <class Params>
+  void launch(Kernel<Params> kernel, Shape shape, const Params& params) const {
+    launch(kernel.function, shape, &params);
+  }
+  void fill(void* data, int byte, std::size_t bytes) const;
+
+  [[nodiscard]] const Card& card() const { return card_; }
+
+ private:
+  void launch(const void* kernel, Shape shape, const void* params) const;
+
+  DeviceScope scope_;
+  const Card& card_;
+  void* stream_;
+  int sm_budget_;  // 0 when the grid is uncapped.
+  bool can_overlap_;
+};
+
+}  // namespace fuse8::cuda
