@@ -1,0 +1,29 @@
+include(GoogleTest)
+
+add_executable(fuse8_nvte_tests
+  harness.cpp casts_test.cpp handles_test.cpp norms_test.cpp programs_test.cpp refusals_test.cpp)
+target_link_libraries(fuse8_nvte_tests PRIVATE
+  GTest::gtest_main GTest::gmock Threads::Threads fuse8 fuse8_nvte fuse8_support)
+gtest_discover_tests(fuse8_nvte_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+# programs_test.cpp runs these three. It finds them beside itself, and in ../lib.
+add_executable(fuse8_nvte_c_program programs/c_program.c)
+target_link_libraries(fuse8_nvte_c_program PRIVATE fuse8_nvte)
+# The C++ linker brings in the sanitizer runtimes that the libraries may have been built with.
+set_target_properties(fuse8_nvte_c_program PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF LINKER_LANGUAGE CXX)
+target_compile_options(fuse8_nvte_c_program PRIVATE -Wall -Wextra -Wpedantic)
+if(CUDAToolkit_INCLUDE_DIRS)
+  # So the headers are compiled as C beside CUDA's in this build, and alone in a build for the CPU.
+  target_include_directories(fuse8_nvte_c_program SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+
+add_executable(fuse8_overlay_driver programs/overlay_driver.cpp)
+target_link_libraries(fuse8_overlay_driver PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(fuse8_overlay_driver PRIVATE ${PROJECT_SOURCE_DIR}/include)
+
+add_library(fuse8_stand_in_host MODULE programs/stand_in_host.cpp)
+target_include_directories(fuse8_stand_in_host PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_options(fuse8_stand_in_host PRIVATE "LINKER:-soname,libtransformer_engine.so")
+set_target_properties(fuse8_stand_in_host PROPERTIES CXX_VISIBILITY_PRESET default NO_SONAME ON)
+
+add_dependencies(fuse8_nvte_tests fuse8_nvte_c_program fuse8_overlay_driver fuse8_stand_in_host fuse8_overlay)
