@@ -1,7 +1,7 @@
 // The sources of the tile engine. A source is made for one thread's patch, and offers:
 //   load(r)             starts the loads of patch row r, and returns them as a Fragment;
 //   prepare()           all else that it needs, called once, while the first loads are in flight;
-//   values(r, fragment) the row in FP32. The engine discards what lies outside the matrix.
+//   values(r, fragment) the row in FP32. What lies outside the matrix must be 0.
 // `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values.
 #pragma once
 
@@ -94,7 +94,7 @@ class ActivationSource {
 
   __device__ __forceinline__ void prepare() {}
 
-  __device__ __forceinline__ Vec values(int /*r*/, const Fragment& raw) const {
+  __device__ __forceinline__ Vec values(int r, const Fragment& raw) const {
     const Vec x = Access::decode(params_.dtype, raw.x);
     Vec out;
     numerics::visit_activation(params_.f, [&](auto f) {
@@ -108,7 +108,7 @@ class ActivationSource {
       const Vec b = Access::decode(params_.dtype, raw.b);
       out = make_vec([&](int k) { return is_left(k) ? out[k] * b[k] : out[k]; });
     }
-    return out;
+    return kHasGrad || kHasGate ? out : tile_.clipped(r, out);
   }
 
  private:
@@ -180,7 +180,7 @@ class TileSource<Normalized, Access> : public TileSource<Values, Access> {
     const float mu = __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_), owner));
     const float rsigma =
         __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_ >> 32), owner));
-    return affine_.apply(Base::values(r, raw), mu, rsigma);
+    return this->tile_.clipped(r, affine_.apply(Base::values(r, raw), mu, rsigma));
   }
 
  private:

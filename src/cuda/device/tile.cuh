@@ -11,8 +11,8 @@ inline constexpr int kPatchRows = 8;
 inline constexpr int kLanesAcross = kTile / kVec;
 inline constexpr int kTileWarps = kTileThreads / 32;
 
-__device__ __forceinline__ int patch_x() { return static_cast<int>(threadIdx.x) % kLanesAcross; }
-__device__ __forceinline__ int patch_y() { return static_cast<int>(threadIdx.x) / kLanesAcross; }
+__device__ __forceinline__ int patch_x() { return static_cast<int>(threadIdx.x % kLanesAcross); }
+__device__ __forceinline__ int patch_y() { return static_cast<int>(threadIdx.x / kLanesAcross); }
 
 struct Tile {
   std::uint32_t y;  // In tiles.
@@ -30,6 +30,7 @@ struct Tile {
   __device__ __forceinline__ std::int64_t row0() const { return std::int64_t{y} * kTile; }
   __device__ __forceinline__ std::int64_t col0() const { return std::int64_t{x} * kTile; }
   __device__ __forceinline__ bool first() const { return (x | y) == 0; }
+  __device__ __forceinline__ bool whole() const { return rows == kTile && cols == kTile; }
   __device__ __forceinline__ bool empty() const { return rows == 0 || cols == 0; }
 
   // This thread's patch: its first element, and for its row `r` the elements up to the tile's edge.
@@ -38,6 +39,13 @@ struct Tile {
   __device__ __forceinline__ int patch_cols() const { return cols - patch_x() * kVec; }
   __device__ __forceinline__ int count(int r) const {
     return r < rows - patch_y() * kPatchRows ? patch_cols() : kNoRow;
+  }
+
+  // For a source whose formula does not turn the zeros outside the matrix into zeros.
+  __device__ __forceinline__ Vec clipped(int r, const Vec& x) const {
+    if (whole()) return x;
+    const int inside = count(r);
+    return make_vec([&](int k) { return k < inside ? x[k] : 0.0F; });
   }
 
   template <class Matrix>

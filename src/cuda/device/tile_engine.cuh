@@ -41,9 +41,9 @@ struct TileEngine {
       Source source = make_source();
       Sink sink(format, target, tile);
       if constexpr (kBlockwise) {
-        measure_then_store(tile, source, sink, sums, format.intermediate);
+        measure_then_store(source, sink, sums, format.intermediate);
       } else {
-        stream(tile, source, sink, sums);
+        stream(source, sink, sums);
       }
       sink.finish();
       sums.commit(tile, target.cols);
@@ -54,13 +54,6 @@ struct TileEngine {
  private:
   using Fragment = typename Source::Fragment;
 
-  static __device__ __forceinline__ Vec row_values(const Tile& tile, const Source& source, int r,
-                                                   const Fragment& raw) {
-    const Vec x = source.values(r, raw);
-    const int count = tile.count(r);
-    return make_vec([&](int k) { return (Source::kAligned ? 0 : k) < count ? x[k] : 0.0F; });
-  }
-
   static __device__ __forceinline__ void load_step(Source& source, int first, Fragment (&raw)[kStep]) {
 #pragma unroll
     for (int i = 0; i < kStep; ++i) raw[i] = source.load(first + i);
@@ -68,7 +61,7 @@ struct TileEngine {
   }
 
   template <class Sums>
-  static __device__ __forceinline__ void stream(const Tile& tile, Source& source, Sink& sink, Sums& sums) {
+  static __device__ __forceinline__ void stream(Source& source, Sink& sink, Sums& sums) {
     // The sink transposes four rows at a time; beyond that, a real loop keeps the code small.
     constexpr int kUnrolled = kStep < 4 ? 4 : kStep;
 #pragma unroll 1
@@ -79,7 +72,7 @@ struct TileEngine {
         load_step(source, base + step, raw);
 #pragma unroll
         for (int i = 0; i < kStep; ++i) {
-          const Vec x = row_values(tile, source, base + step + i, raw[i]);
+          const Vec x = source.values(base + step + i, raw[i]);
           sums.add(x);
           sink.put(base + step + i, (step + i) % 4, x);
         }
@@ -89,8 +82,8 @@ struct TileEngine {
   }
 
   template <class Sums>
-  static __device__ __forceinline__ void measure_then_store(const Tile& tile, Source& source, Sink& sink,
-                                                            Sums& sums, DType intermediate) {
+  static __device__ __forceinline__ void measure_then_store(Source& source, Sink& sink, Sums& sums,
+                                                            DType intermediate) {
     Fragment raw[kStep];
     Vec kept[kPatchRows];
 #pragma unroll
@@ -98,7 +91,7 @@ struct TileEngine {
       load_step(source, step, raw);
 #pragma unroll
       for (int r = step; r < step + kStep; ++r) {
-        kept[r] = row_values(tile, source, r, raw[r - step]);
+        kept[r] = source.values(r, raw[r - step]);
         sums.add(kept[r]);
         sink.measure(r, kept[r]);
       }

@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Installs what is missing, and nothing else. Usage: setup.sh build|lint
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+readonly frontend_version=1.25.0
+readonly frontend_dir=build/deps/cudnn-frontend
+missing=()
+
+need_command() { command -v "$1" >/dev/null || missing+=("$2"); }
+has_header() { echo "#if !__has_include(<$1>)
+#error
+#endif" | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1; }
+need_header() { has_header "$1" || missing+=("$2"); }
+
+install_missing() {
+  ((${#missing[@]} > 0)) || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "setup: install what Debian calls ${missing[*]}, and run this again" >&2
+    exit 1
+  fi
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  echo "setup: installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Only its headers are used. Without them fuse8 builds with no cuDNN back end.
+fetch_cudnn_frontend() {
+  command -v nvcc >/dev/null || return 0
+  [[ ! -f $frontend_dir/include/cudnn_frontend.h ]] || return 0
+  echo "setup: fetching nvidia-cudnn-frontend $frontend_version"
+  python3 -m pip install --quiet --disable-pip-version-check --no-deps --retries 1 --target "$frontend_dir" \
+    "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
+    echo "setup: pip could not fetch it, so there will be no cuDNN back end" >&2
+}
+
+need_command "${CXX:-c++}" g++
+need_command cmake cmake
+need_command ninja ninja-build
+need_header fmt/core.h libfmt-dev
+need_header CLI/CLI.hpp libcli11-dev
+need_header gtest/gtest.h libgtest-dev
+need_header gmock/gmock.h libgmock-dev
+
+case "${1:-}" in
+  build) ;;
+  lint)
+    need_command clang-format-14 clang-format-14
+    need_command clang-tidy-14 clang-tidy-14
+    compgen -G '/usr/lib/llvm-14/lib/clang/*/include/omp.h' >/dev/null || missing+=(libomp-14-dev)
+    ;;
+  *)
+    echo "usage: $0 build|lint" >&2
+    exit 2
+    ;;
+esac
+
+install_missing
+fetch_cudnn_frontend
