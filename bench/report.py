@@ -1,0 +1,49 @@
+"""Draws the charts and fills in the tables of docs/performance.md, from the JSON of benchmark runs."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import charts
+from results import HEADLINE, OWN, InputError, Run
+from score_tables import peers_table, scores_table
+
+
+def splice(page: str, name: str, text: str) -> str:
+    """Replaces what stands between the markers of `name`."""
+    begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
+    if page.count(begin) != 1 or page.count(end) != 1 or page.index(end) < page.index(begin):
+        raise InputError(f"the page needs one {begin}, and one {end} after it")
+    return f"{page[: page.index(begin)]}{begin}\n\n{text}\n\n{page[page.index(end) :]}"
+
+
+def report_scores(results: Path, docs: Path) -> None:
+    run = Run.load(results)
+    if not run.by_case(OWN, HEADLINE):
+        raise InputError(f"{results} has no core case at {HEADLINE}")
+    path = docs / "performance.md"
+    page = splice(path.read_text(encoding="utf-8"), "scores", scores_table(run))
+    path.write_text(splice(page, "peers", peers_table(run)), encoding="utf-8")
+    charts.save(charts.scores_chart(run), docs / "img" / "scores.svg")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--results", type=Path, metavar="FILE", help="from peers.py or `fuse8 bench`: tables and scores.svg")
+    add("--widths", type=Path, metavar="FILE", help="from `fuse8 bench --widths`: widths.svg")
+    add("--docs", type=Path, default=Path(__file__).resolve().parents[1] / "docs", metavar="FOLDER")
+    options = parser.parse_args(arguments)
+    if not options.results and not options.widths:
+        parser.error("give --results, --widths or both")
+    try:
+        if options.results:
+            report_scores(options.results, options.docs)
+        if options.widths:
+            charts.save(charts.widths_chart(Run.load(options.widths)), options.docs / "img" / "widths.svg")
+    except (InputError, OSError) as error:
+        sys.exit(f"report.py: {error}")
+
+
+if __name__ == "__main__":
+    main()
