@@ -15,6 +15,7 @@ std::vector<CudaDevice> devices() { return {}; }
 std::optional<Device> current_device() { return std::nullopt; }
 Device device_of(const void* /*pointer*/) { return Device::cpu(); }
 bool can_reach(Device device, const void* /*pointer*/) { return !device.is_cuda(); }
+bool has_kernels_for(Device /*device*/) { return false; }
 int compute_capability(Device /*device*/) { return 0; }
 
 void fill_bytes(void* /*data*/, int /*value*/, std::size_t /*bytes*/, Device device,

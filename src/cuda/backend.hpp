@@ -18,6 +18,8 @@ std::optional<Device> current_device();
 Device device_of(const void* pointer);
 // Whether code that runs on `device` can use this memory.
 bool can_reach(Device device, const void* pointer);
+// False, and never an error, for a device that is missing or that this build has no code for.
+bool has_kernels_for(Device device);
 int compute_capability(Device device);
 void fill_bytes(void* data, int value, std::size_t bytes, Device device, const Context& context);
 

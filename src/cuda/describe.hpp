@@ -39,6 +39,8 @@ inline bool aligned(const Output& out) {
   return aligned(out.rowwise) && (!numerics::is_mx(out.scaling) || aligned(out.columnwise));
 }
 
+inline bool has_data(const Output& out) { return out.rowwise.present() || out.columnwise.present(); }
+
 inline bool is_transposed(const Output& out) {
   return out.columnwise.present() && !numerics::is_mx(out.scaling);
 }
@@ -55,8 +57,10 @@ inline SinkKind sink_of(const Output& out) {
   return is_fp8(dtype_of(out)) ? SinkKind::Fp8 : SinkKind::Floats;
 }
 
-inline ScaleMatrix to_matrix(const Scales& scales) {
-  return {scales.data, static_cast<std::int32_t>(scales.rows), static_cast<std::int32_t>(scales.cols)};
+template <class AnyScales>
+ScaleMatrix to_matrix(const AnyScales& scales) {
+  return {const_cast<void*>(static_cast<const void*>(scales.data)), static_cast<std::int32_t>(scales.rows),
+          static_cast<std::int32_t>(scales.cols)};
 }
 
 inline SinkTarget to_target(const Output& out, numerics::Extent matrix) {
@@ -69,13 +73,13 @@ inline SinkTarget to_target(const Output& out, numerics::Extent matrix) {
           {to_matrix(out.rowwise_scale_inv), to_matrix(out.columnwise_scale_inv)}};
 }
 
-inline SinkFormat to_format(const Output& out, DType cap_dtype, Evict evict) {
+inline SinkFormat to_format(const Output& out, DType cap_dtype) {
   return {.dtype = dtype_of(out),
           .scaling = out.scaling,
           .swizzled = out.swizzled,
           .intermediate = DType::F32,
           .amax_dtype = DType::F32,
-          .evict = evict,
+
           .rule = out.rule,
           .cap = numerics::largest_finite(cap_dtype)};
 }
@@ -88,15 +92,22 @@ inline Weights to_weights(const ConstView& gamma, const ConstView& beta, GammaMo
 }
 
 inline TileGrid to_grid(numerics::Extent matrix) {
-  if (matrix.rows == 0 || matrix.cols == 0) return {1, 1, 1, false};
+  if (matrix.rows == 0 || matrix.cols == 0) return {1, Divisor(1)};
   return {static_cast<std::uint32_t>(numerics::ceil_div(matrix.rows, kTile)),
-          static_cast<std::uint32_t>(numerics::ceil_div(matrix.cols, kTile)), 1, false};
+          Divisor(static_cast<std::uint32_t>(numerics::ceil_div(matrix.cols, kTile)))};
 }
 
+inline std::int64_t tile_count_of(const TileGrid& grid) {
+  return std::int64_t{grid.down} * grid.across.value;
+}
+
+inline int shift_bytes(int threads, bool is_aligned) { return is_aligned ? 0 : threads * kShiftBytes; }
+
 // The launch of a kernel that stages a transposed tile of `staged_size`-byte elements, or none for 0.
-inline Shape tile_shape(const Queue& queue, const void* kernel, std::int64_t blocks, int staged_size) {
+inline Shape tile_shape(const Queue& queue, const void* kernel, std::int64_t blocks, int staged_size,
+                        bool is_aligned) {
   if (staged_size == 4) allow_all_shared(kernel, queue.card());  // 64 KB is over the default limit.
-  return {blocks, kTileThreads, kTile * kTile * staged_size};
+  return {blocks, kTileThreads, kTile * kTile * staged_size + shift_bytes(kTileThreads, is_aligned)};
 }
 
 inline int staged_size(const Output& out) { return is_transposed(out) ? size_of(out.columnwise.dtype) : 0; }

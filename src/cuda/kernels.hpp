@@ -30,11 +30,12 @@ template <int kCapacity>
 Kernel<ListParams<kCapacity>> list_kernel(Variant variant);
 Kernel<TransposeParams> transpose_kernel(int element_size, bool aligned);
 
-// What a thread of the rowwise norm kernel holds at once.
-enum class RowHold : std::uint8_t { FourNarrowRows, FourVectors, EightVectors };
+// What a group of lanes of the rowwise norm kernel holds at once.
+enum class RowHold : std::uint8_t { FourTinyRows, OneShortRow, OneSegment, TwoSegments };
+inline constexpr int kMostRowThreads = 512;
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
-Kernel<NormTilesParams> norm_tiles_kernel(Variant variant);
-Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow);
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, int design);
+Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow, bool centered);
 Kernel<NormBackwardParams> general_backward_kernel(Variant variant);
 
 Kernel<ReduceParams> reduce_kernel();

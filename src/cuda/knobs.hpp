@@ -10,19 +10,20 @@ namespace fuse8::cuda {
 
 enum class Knob {
   Overlap,
-  Band,
-  LoadEvict,
-  StoreEvict,
-  StatsEvict,
+  EarlyPercent,
   LeadKb,
   ResetKernel,
   RowBlock,
-  ReduceAcross
+  TwoSegmentsFrom,
+  BackwardThreads,
+  BackwardAhead,
+  ReduceAcross,
+  Design
 };
 
-inline constexpr std::array<std::string_view, 9> kKnobNames = {
-    "overlap", "band",         "load_evict", "store_evict",  "stats_evict",
-    "lead_kb", "reset_kernel", "row_block",  "reduce_across"};
+inline constexpr std::array<std::string_view, 10> kKnobNames = {
+    "overlap",           "early_percent",    "lead_kb",        "reset_kernel",  "row_block",
+    "two_segments_from", "backward_threads", "backward_ahead", "reduce_across", "design"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

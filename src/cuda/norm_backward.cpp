@@ -13,6 +13,7 @@ struct Launch {
   int batch_rows = 0;
   int shared_bytes = 0;
   bool needs_both_partials = false;
+  bool sums_in_shared = false;
 };
 
 struct BackwardPlan : NormPlan {
@@ -25,6 +26,7 @@ struct BackwardPlan : NormPlan {
 constexpr int kVectorBytes = kVec * sizeof(float);
 // The kernels' own static shared memory.
 constexpr int kReservedBytes = 2048;
+constexpr int kStatsBytes = kStagedThreads * sizeof(RowStats);
 
 // Teams of more than a warp need one of the 15 named barriers each; half-warp teams come in pairs.
 int usable_teams(std::int64_t teams, int team_size) {
@@ -40,20 +42,24 @@ std::optional<Launch> staged_launch(const NormBackward& args, int team_size, con
   const int held = staged_vectors(dtype);
   const int stage_bytes = (args.add.present() ? 3 : 2) * kStagedThreads * held * kVec * size_of(dtype);
   const int shared_bytes = team_size * (narrow ? 1 : held) * kVectorBytes + stage_bytes;
-  if (shared_bytes + kReservedBytes > card.shared_bytes) return std::nullopt;
-  const int teams = usable_teams(kStagedThreads / team_size, team_size);
-  return Launch{staged_backward_kernel(dtype, narrow), teams, teams * (narrow ? held : 1), shared_bytes,
-                false};
+  if (shared_bytes + kReservedBytes + (narrow ? held : 1) * kStatsBytes > card.shared_bytes)
+    return std::nullopt;
+  const int teams = usable_teams(std::max(tuning::backward_threads() / team_size, 1), team_size);
+  return Launch{staged_backward_kernel(dtype, narrow, args.mu.present()), teams, teams * (narrow ? held : 1),
+                shared_bytes, false};
 }
 
 Launch general_launch(const NormBackward& args, bool is_aligned, int team_size, const Card& card) {
   const Kernel<NormBackwardParams> kernel =
       general_backward_kernel({args.x.dtype, is_aligned, SinkKind::Floats});
   const std::int64_t team_bytes = 2 * numerics::ceil_div(args.x.cols, kVec) * kVectorBytes;
-  const std::int64_t fitting = (card.shared_bytes - kReservedBytes) / team_bytes;
+  const std::int64_t fitting =
+      (card.shared_bytes - kReservedBytes - shift_bytes(kGeneralThreads, is_aligned)) / team_bytes;
   const int teams = usable_teams(std::min<std::int64_t>(kGeneralThreads / team_size, fitting), team_size);
-  if (teams == 0) return {kernel, 1, 1, 0, true};
-  return {kernel, teams, teams, static_cast<int>(teams * team_bytes), true};
+  if (teams == 0) return {kernel, 1, 1, shift_bytes(team_size, is_aligned), true, false};
+  return {kernel, teams,
+          teams,  static_cast<int>(teams * team_bytes) + shift_bytes(teams * team_size, is_aligned),
+          true,   true};
 }
 
 }  // namespace
@@ -84,7 +90,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
       std::min({numerics::ceil_div(rows, launch.batch_rows), std::int64_t{backward.sms},
                 max_backward_shares(rows, context.sm_budget)});
 
-  const tuning::CacheHints hints = tuning::streaming_hints();
+  const Queue queue(args.x.device, context);
   NormBackwardParams params{.x = to_in(args.x),
                             .dz = to_in(args.dz),
                             .add = to_in(args.add),
@@ -94,14 +100,12 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
                             .weights = to_weights(args.gamma, {}, options.gamma_mode),
                             .rows = rows,
                             .cols = static_cast<int>(args.x.cols),
-                            .team_size = backward.team_size,
+                            .inverse_cols = static_cast<float>(1.0 / static_cast<double>(args.x.cols)),
                             .x_dtype = args.x.dtype,
                             .dz_dtype = args.dz.dtype,
                             .add_dtype = args.add.dtype,
-                            .load_evict = hints.load,
-                            .store_evict = hints.store,
-                            .sums_in_shared = launch.shared_bytes > 0,
-                            .noop = context.noop};
+                            .sums_in_shared = launch.sums_in_shared,
+                            .start = {context.noop, tuning::backward_batches_ahead()}};
   ReduceParams sums{.accumulate = args.accumulate, .rows = blocks, .cols = args.x.cols, .noop = context.noop};
   for (const int which : {0, 1}) {
     const View& out = which == 0 ? args.dgamma : args.dbeta;
@@ -110,9 +114,8 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
     if (out.present()) sums.planes[sums.plane_count++] = {partials, out.data, out.dtype};
   }
 
-  const Queue queue(args.x.device, context);
   if (blocks > 0)
-    queue.launch(launch.kernel, {blocks, launch.teams * backward.team_size, launch.shared_bytes}, params);
+    queue.launch(launch.kernel, {blocks, backward.team_size, launch.shared_bytes, launch.teams}, params);
   reduce_columns(queue, sums);
 }
 

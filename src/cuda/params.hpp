@@ -1,6 +1,7 @@
 // Kernel arguments and launch geometry: all that host code and kernels have to agree on.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/workspace.hpp"
@@ -12,8 +13,25 @@ namespace fuse8::cuda {
 // Every kernel works on vectors of 8 neighbouring elements of a row.
 inline constexpr int kVec = 8;
 
-// How soon L2 may drop the lines that an access touches.
-enum class Evict : std::uint8_t { Normal, First, Last };
+// Division of a 31-bit number by a multiplication: a real one would delay each block's first loads.
+struct Divisor {
+  Divisor() = default;
+  explicit Divisor(std::uint32_t n)
+      : value(n),
+        shift(std::bit_width(n - 1)),
+        magic(static_cast<std::uint32_t>((((std::uint64_t{1} << shift) - n) << 32U) / n + 1)) {}
+
+  std::uint32_t value;
+  std::uint32_t shift;
+  std::uint32_t magic;
+};
+
+// What every main kernel needs in order to start.
+struct Start {
+  const float* noop;
+  // Blocks below this may be running before the previous kernel has finished, and prefetch their first loads.
+  std::uint32_t early_blocks;
+};
 
 // Pitches are in bytes. Null `data` means that the matrix is left out.
 struct In {
@@ -51,7 +69,6 @@ struct SinkFormat {
   bool swizzled;
   DType intermediate;  // Values pass through this dtype before a block scaling.
   DType amax_dtype;    // The amax passes through this one.
-  Evict evict;
   ScaleRule rule;
   float cap;
 };
@@ -69,9 +86,9 @@ struct SinkTarget {
 // A matrix with no elements still has one tile, which writes its scale_inv and padding.
 struct TileGrid {
   std::uint32_t down;
-  std::uint32_t across;
-  std::uint32_t band;  // Tiles run down bands of this many tile rows, then across.
-  bool pair_halves;    // Alternate between the left and right half, which read the same inputs.
+  Divisor across;
+  bool backwards;    // Start where the previous pass over the same input ended, which is still in L2.
+  bool pair_halves;  // Alternate between the left and right half, which read the same inputs.
 };
 
 // One row's statistics as the lookahead kernel publishes them. All ones means "not yet": arithmetic never
@@ -88,12 +105,12 @@ struct SourceParams {
   In grad;
   DType dtype;
   Activation f;
-  Evict evict;
+  bool read_again;  // Another pass follows, so L2 should keep the input.
   Weights weights;
   const float* mu;
   const float* rsigma;
   const RowStats* published;
-  bool x_is_published;  // Other blocks of this launch write x, before its statistics.
+
   ScaleMatrix scale_inv;
   numerics::ScaleLayout layout;
 };
@@ -104,7 +121,7 @@ struct TileParams {
   SinkTarget target;
   TileGrid grid;
   float* partials;
-  const float* noop;
+  Start start;
 };
 
 template <int kCapacity>
@@ -115,10 +132,9 @@ struct ListParams {
     SinkTarget target;
   };
   DType dtype;
-  Evict evict;
   SinkFormat format;
   int count;
-  const float* noop;
+  Start start;
   std::uint32_t first_tile[kCapacity + 1];
   Tensor tensors[kCapacity];
 };
@@ -134,17 +150,26 @@ struct TransposeParams {
   std::int64_t rows;
   std::int64_t cols;
   DType dtype;
-  Evict load_evict;
-  Evict store_evict;
+
   TileGrid grid;
   float* partials;
-  const float* noop;
+  Start start;
 };
 
 // ---- The row engine
 
-// A row of at most this many vectors gives each thread one, and a thread then takes several rows at once.
-inline constexpr int kNarrowVectors = 32;
+// Statistics are taken over segments of a row, each by a group of lanes, and then merged. The width alone
+// picks the geometry, and so the order of summation.
+template <int kLaneCount, int kVectorCount>
+struct Geometry {
+  static constexpr int kLanes = kLaneCount;
+  static constexpr int kVectors = kVectorCount;  // For each lane.
+  static constexpr int kStep = kLanes * kVec;    // Columns between a lane's vectors.
+  static constexpr int kCols = kStep * kVectors;
+};
+using TinyRow = Geometry<16, 1>;
+using ShortRow = Geometry<16, 4>;
+using Segment = Geometry<32, 4>;  // All wider rows.
 
 struct StatsParams {
   In x;
@@ -154,19 +179,19 @@ struct StatsParams {
   float* rsigma;
   std::int64_t rows;
   int cols;
-  int team_size;  // Threads for each row. With the width, it fixes the order of summation.
+  Divisor segments;
+  float inverse_cols;
   float epsilon;
   DType dtype;
-  Evict evict;
 };
 
 struct NormRowsParams {
   StatsParams stats;
-  In normalized;  // x, or the sum if there is one.
   Weights weights;
   SinkFormat format;
   SinkTarget target;
-  const float* noop;
+  bool read_again;
+  Start start;
 };
 
 struct NormTilesParams {
@@ -177,6 +202,9 @@ struct NormTilesParams {
   std::uint32_t lead;     // Tiles by which the statistics run ahead; at least a tile row less one.
 };
 
+// In norm backward, a row of at most this many vectors gives each thread one, and a thread takes several rows
+// at once.
+inline constexpr int kNarrowVectors = 32;
 inline constexpr int kStagedThreads = 512;
 inline constexpr int kGeneralThreads = 1024;
 // Vectors of x, and of dz, that a thread of the staged backward kernel holds in registers.
@@ -193,15 +221,17 @@ struct NormBackwardParams {
   float* partials[2];  // dgamma and dbeta, a row for each block. Either may be null in the staged kernel.
   std::int64_t rows;
   int cols;
-  int team_size;
+  float inverse_cols;
   DType x_dtype;
   DType dz_dtype;
   DType add_dtype;
-  Evict load_evict;
-  Evict store_evict;
+
   bool sums_in_shared;  // General kernel: otherwise it has one team, which adds into `partials`.
-  const float* noop;
+  Start start;
 };
+
+// An unaligned store passes through this much shared memory for each thread.
+inline constexpr int kShiftBytes = 16;
 
 // ---- The rest
 
@@ -215,7 +245,8 @@ struct ReduceParams {
   };
   Plane planes[2];
   int plane_count;
-  int lanes_across;  // A power of two; each lane takes four columns, and the other lanes split the rows.
+  int across_bits;       // 2^across_bits lanes take four columns each, and the other lanes split the rows.
+  std::uint32_t groups;  // Of columns, in each plane.
   bool accumulate;
   std::int64_t rows;
   std::int64_t cols;

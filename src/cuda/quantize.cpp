@@ -45,26 +45,26 @@ bool describe(const Dequantized& s, SourceParams& out) {
 }
 
 template <class SourceType>
-void launch_tiles(const Queue& queue, const SourceType& source, const Output& out, float* partials,
-                  const float* noop) {
+void launch_tiles(const Queue& queue, const SourceType& source, const Output& out, float* partials) {
   const Source whole = source;
   const numerics::Extent matrix = extent_of(whole);
-  const tuning::CacheHints hints = tuning::streaming_hints();
-  TileParams params{.source = {.dtype = leading_view(whole).dtype, .evict = hints.load},
-                    .format = to_format(out, scale_cap_dtype(whole), hints.store),
+
+  TileParams params{.source = {.dtype = leading_view(whole).dtype, .read_again = !has_data(out)},
+                    .format = to_format(out, scale_cap_dtype(whole)),
                     .target = to_target(out, matrix),
                     .grid = to_grid(matrix),
                     .partials = partials,
-                    .noop = noop};
+                    .start = queue.start(std::is_same_v<SourceType, Values> ? 4 : 2)};
   params.format.intermediate = intermediate_dtype(whole, out.scaling);
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
   params.grid.pair_halves = std::is_same_v<SourceType, GatedGrad>;
-  params.grid.band = tuning::band();
-  const bool inputs_aligned = describe(source, params.source);
-  const auto kernel =
-      tile_kernel<SourceType>({params.source.dtype, inputs_aligned && aligned(out), sink_of(out)});
-  const std::int64_t tiles = std::int64_t{params.grid.down} * params.grid.across;
-  queue.launch(kernel, tile_shape(queue, kernel.function, tiles, staged_size(out)), params);
+  params.grid.backwards = out.scaling == Scaling::FromAmax;
+  const bool is_aligned = describe(source, params.source) && aligned(out);
+  const auto kernel = tile_kernel<SourceType>({params.source.dtype, is_aligned, sink_of(out)});
+
+  queue.launch(kernel,
+               tile_shape(queue, kernel.function, tile_count_of(params.grid), staged_size(out), is_aligned),
+               params);
 }
 
 // Calls `visit` with each matrix of a source whose value depends on nothing but the elements at its place.
@@ -88,7 +88,7 @@ bool visit_elementwise(SourceType& s, Visit&& visit) {
 // of the elements matters, they are taken as rows of one tile's width instead, and a short last row. False if
 // not.
 template <class SourceType>
-bool launch_flat(const Queue& queue, SourceType source, const Output& out, const float* noop) {
+bool launch_flat(const Queue& queue, SourceType source, const Output& out) {
   const auto [rows, cols] = extent_of(source);
   const bool wasteful =
       rows * cols > std::int64_t{kTile} * kTile && (rows < kTile || cols < kTile || cols % kVec != 0);
@@ -109,7 +109,7 @@ bool launch_flat(const Queue& queue, SourceType source, const Output& out, const
     Output part_out = out;
     visit_elementwise(part, cut);
     cut(part_out.rowwise);
-    launch_tiles(queue, part, part_out, nullptr, noop);
+    launch_tiles(queue, part, part_out, nullptr);
   };
   launch_part(0, total / kTile, kTile);
   if (total % kTile != 0) launch_part(total - total % kTile, 1, total % kTile);
@@ -117,14 +117,12 @@ bool launch_flat(const Queue& queue, SourceType source, const Output& out, const
 }
 
 template <int kCapacity>
-void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::span<const Output> outputs,
-                 const float* noop) {
-  const tuning::CacheHints hints = tuning::streaming_hints();
+void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::span<const Output> outputs) {
   ListParams<kCapacity> params{.dtype = inputs[0].dtype,
-                               .evict = hints.load,
-                               .format = to_format(outputs[0], inputs[0].dtype, hints.store),
+
+                               .format = to_format(outputs[0], inputs[0].dtype),
                                .count = static_cast<int>(inputs.size()),
-                               .noop = noop};
+                               .start = queue.start(4)};
   bool all_are_aligned = true;
   int staged = 0;
   for (std::size_t k = 0; k < inputs.size(); ++k) {
@@ -133,12 +131,14 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
     params.tensors[k] = {static_cast<const char*>(x.data), pitch_of(x),
                          to_target(outputs[k], {x.rows, x.cols})};
     // An empty tensor has one tile, however wide it is.
-    params.first_tile[k + 1] = params.first_tile[k] + grid.down * grid.across;
+    params.first_tile[k + 1] = params.first_tile[k] + grid.down * grid.across.value;
     all_are_aligned = all_are_aligned && (x.rows == 0 || (aligned(x) && aligned(outputs[k])));
     staged = std::max(staged, staged_size(outputs[k]));
   }
   const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(outputs[0])});
-  queue.launch(kernel, tile_shape(queue, kernel.function, params.first_tile[inputs.size()], staged), params);
+  queue.launch(kernel,
+               tile_shape(queue, kernel.function, params.first_tile[inputs.size()], staged, all_are_aligned),
+               params);
 }
 
 }  // namespace
@@ -149,8 +149,8 @@ void CudaEngine::quantize(const Source& source, const Output& out, const ColumnS
   float* partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr;
   std::visit(
       [&](const auto& s) {
-        if (partials == nullptr && launch_flat(queue, s, out, context.noop)) return;
-        launch_tiles(queue, s, out, partials, context.noop);
+        if (partials == nullptr && launch_flat(queue, s, out)) return;
+        launch_tiles(queue, s, out, partials);
       },
       source);
   finish_dbias(queue, dbias, leading_view(source).rows, nullptr, context);
@@ -162,7 +162,7 @@ void CudaEngine::quantize_many(std::span<const ConstView> inputs, std::span<cons
   for (std::size_t first = 0; first < inputs.size(); first += kLongList) {
     const std::size_t count = std::min<std::size_t>(kLongList, inputs.size() - first);
     const auto launch = count <= kShortList ? launch_list<kShortList> : launch_list<kLongList>;
-    launch(queue, inputs.subspan(first, count), outputs.subspan(first, count), context.noop);
+    launch(queue, inputs.subspan(first, count), outputs.subspan(first, count));
   }
 }
 

@@ -5,8 +5,10 @@ namespace fuse8::cuda {
 
 void reduce_columns(const Queue& queue, ReduceParams params) {
   if (params.plane_count == 0 || params.cols == 0) return;
-  params.lanes_across = tuning::reduce_lanes_across(params.rows, params.cols);
-  const std::int64_t groups = numerics::ceil_div(params.cols, std::int64_t{4} * params.lanes_across);
+  const int across = tuning::reduce_lanes_across(params.rows, params.cols * params.plane_count);
+  const std::int64_t groups = numerics::ceil_div(params.cols, std::int64_t{4} * across);
+  params.across_bits = std::countr_zero(static_cast<unsigned>(across));
+  params.groups = static_cast<std::uint32_t>(groups);
   queue.launch(reduce_kernel(), {groups * params.plane_count, kReduceThreads}, params);
 }
 

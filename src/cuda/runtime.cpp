@@ -8,7 +8,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/knobs.hpp"
+#include "cuda/tuning.hpp"
 
 namespace fuse8::cuda {
 namespace {
@@ -31,8 +31,6 @@ int attribute(cudaDeviceAttr which, int device) {
 
 // Finding the cards creates no context.
 struct Machine {
-  enum class Overlap : char { Unknown, No, Yes };
-
   Machine() {
     int count = 0;
     status = cudaGetDeviceCount(&count);
@@ -44,12 +42,12 @@ struct Machine {
                        attribute(cudaDevAttrMultiProcessorCount, d),
                        attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, d)});
     }
-    overlap = std::vector<std::atomic<Overlap>>(cards.size());
+    code_version = std::vector<std::atomic<int>>(cards.size());
   }
 
   cudaError_t status;
   std::vector<Card> cards;
-  std::vector<std::atomic<Overlap>> overlap;
+  std::vector<std::atomic<int>> code_version;  // 0 until it is known.
 };
 
 Machine& machine() {
@@ -57,20 +55,34 @@ Machine& machine() {
   return *instance;
 }
 
-// A kernel may start early only if it was compiled with the instruction that waits for its predecessor. The
-// card alone does not tell: a new one can run older code.
-bool kernels_can_overlap(Device device) {
-  std::atomic<Machine::Overlap>& known = machine().overlap[device.index()];
-  if (known == Machine::Overlap::Unknown) {
+// A kernel may start early only if it was compiled with the instruction that waits for its predecessor.
+constexpr int kFirstWithOverlap = 90;
+
+// The architecture that the current device's kernels were compiled for: a new card can run older code.
+int code_version(Device device) {
+  std::atomic<int>& known = machine().code_version[device.index()];
+  if (known == 0) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, finish_kernel().function), "loading a kernel");
-    known = attributes.ptxVersion >= 90 ? Machine::Overlap::Yes : Machine::Overlap::No;
+    known = attributes.ptxVersion;
   }
-  return known == Machine::Overlap::Yes;
+  return known;
+}
+
+// With a driver that our runtime cannot use, the program may still have device memory, which must not be
+// taken for the host's.
+bool driver_is_loaded() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess && version > 0;
 }
 
 cudaPointerAttributes pointer_attributes(const void* pointer) {
   cudaPointerAttributes attributes{};
+  if (machine().status == cudaErrorInsufficientDriver && driver_is_loaded()) {
+    fail<UnsupportedError>(
+        "finding a pointer's device: the NVIDIA driver is too old; this build needs one for CUDA {}",
+        CUDART_VERSION / 1000);
+  }
   if (machine().cards.empty() || pointer == nullptr) return attributes;
   check(cudaPointerGetAttributes(&attributes, pointer), "finding a pointer's device");
   return attributes;
@@ -116,15 +128,18 @@ Queue::Queue(Device device, const Context& context)
     : scope_(device),
       card_(cuda::card(device)),
       stream_(context.stream),
+      noop_(context.noop),
       sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
       // Blocks that start early would wait on the very SMs that a budget keeps free.
-      can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) && kernels_can_overlap(device)) {}
+      can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
+                   code_version(device) >= kFirstWithOverlap) {}
 
 void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   std::int64_t most = 0x7FFFFFFF;
   if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
     int resident = 0;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.threads, shape.shared_bytes),
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.threads * shape.thread_rows,
+                                                        shape.shared_bytes),
           "reading a kernel's occupancy");
     most = std::int64_t{sm_budget_} * std::max(resident, 1);
   }
@@ -133,13 +148,17 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   early_start.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
       .gridDim = dim3(static_cast<unsigned>(std::clamp<std::int64_t>(shape.blocks, 1, most))),
-      .blockDim = dim3(shape.threads),
+      .blockDim = dim3(shape.threads, shape.thread_rows),
       .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
       .stream = static_cast<cudaStream_t>(stream_),
       .attrs = &early_start,
       .numAttrs = can_overlap_ ? 1U : 0U};
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+Start Queue::start(int blocks_per_sm) const {
+  return {noop_, can_overlap_ ? tuning::early_blocks(card_.sm_count, blocks_per_sm) : 0};
 }
 
 void Queue::fill(void* data, int byte, std::size_t bytes) const {
@@ -179,6 +198,17 @@ bool can_reach(Device device, const void* pointer) {
   const cudaPointerAttributes attributes = pointer_attributes(pointer);
   if (attributes.type == cudaMemoryTypeDevice) return device == Device::cuda(attributes.device);
   return attributes.type != cudaMemoryTypeUnregistered || !device.is_cuda();
+}
+
+bool has_kernels_for(Device device) {
+  if (device.index() < 0 || device.index() >= std::ssize(machine().cards)) return false;
+  if (machine().code_version[device.index()] != 0) return true;
+  try {
+    const DeviceScope scope(device);
+    return code_version(device) > 0;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 int compute_capability(Device device) { return card(device).compute_capability; }

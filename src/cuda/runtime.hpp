@@ -38,6 +38,7 @@ struct Shape {
   std::int64_t blocks;  // Every kernel loops over its work, so the budget may cut this down.
   int threads;
   int shared_bytes = 0;
+  int thread_rows = 1;  // blockDim.y
 };
 
 // Enqueues one call's work on its stream and device.
@@ -51,6 +52,9 @@ class Queue {
   }
   void fill(void* data, int byte, std::size_t bytes) const;
 
+  // For a kernel of which an SM holds about `blocks_per_sm`.
+  [[nodiscard]] Start start(int blocks_per_sm) const;
+
   [[nodiscard]] const Card& card() const { return card_; }
 
  private:
@@ -59,6 +63,7 @@ class Queue {
   DeviceScope scope_;
   const Card& card_;
   void* stream_;
+  const float* noop_;
   int sm_budget_;  // 0 when the grid is uncapped.
   bool can_overlap_;
 };

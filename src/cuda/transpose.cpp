@@ -7,22 +7,21 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
                            const ColumnSums& dbias, const Context& context) const {
   const Queue queue(x.device, context);
   if (x.rows > 0 && x.cols > 0) {
-    const tuning::CacheHints hints = tuning::streaming_hints();
-    TransposeParams params{
+    const TransposeParams params{
         .x = to_in(x),
         .out = to_out(out),
         .rows = x.rows,
         .cols = x.cols,
         .dtype = x.dtype,
-        .load_evict = hints.load,
-        .store_evict = hints.store,
+
         .grid = to_grid({x.rows, x.cols}),
         .partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr,
-        .noop = context.noop};
-    params.grid.band = tuning::band();
+        .start = queue.start(size_of(x.dtype) == 1 ? 6 : 4)};
     const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
-    const std::int64_t tiles = std::int64_t{params.grid.down} * params.grid.across;
-    queue.launch(kernel, tile_shape(queue, kernel.function, tiles, size_of(x.dtype)), params);
+
+    queue.launch(kernel,
+                 tile_shape(queue, kernel.function, tile_count_of(params.grid), size_of(x.dtype), true),
+                 params);
   }
   finish_dbias(queue, dbias, x.rows, scale_inv, context);
 }

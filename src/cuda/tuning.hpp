@@ -3,65 +3,43 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "cuda/kernels.hpp"
 #include "cuda/knobs.hpp"
 
 namespace fuse8::cuda::tuning {
 
-struct CacheHints {
-  Evict load;
-  Evict store;
-};
-
-inline CacheHints with_overrides(CacheHints hints) {
-  return {tuned(Knob::LoadEvict, hints.load), tuned(Knob::StoreEvict, hints.store)};
+// Blocks that prefetch, given how many an SM holds: those that can start before the previous kernel has
+// finished.
+inline std::uint32_t early_blocks(int sm_count, int blocks_per_sm) {
+  return sm_count * blocks_per_sm * tuned(Knob::EarlyPercent, 100) / 100;
 }
-
-inline CacheHints streaming_hints() { return with_overrides({Evict::Normal, Evict::Normal}); }
-
-inline std::uint32_t band() { return std::max(tuned(Knob::Band, 1U), 1U); }
 
 // ---- Norm forward
 
-struct RowPolicy {
-  int max_cols;
-  int team_size;  // Part of the summation order: changing one changes the last bits of those widths.
+struct RowLaunch {
   RowHold hold;
+  int lanes;  // For each row.
+  int rows;   // For each block.
 };
 
-// The first row that fits wins.
-inline constexpr RowPolicy kRowPolicies[] = {
-    {.max_cols = 128,
-     .team_size = 16,
-     .hold = RowHold::FourNarrowRows},  // Whole cache lines for each access.
-    {.max_cols = 256, .team_size = 32, .hold = RowHold::FourNarrowRows},
-    {.max_cols = 512,
-     .team_size = 16,
-     .hold = RowHold::FourVectors},  // From here, 64 B in flight per thread.
-    {.max_cols = 1024, .team_size = 32, .hold = RowHold::FourVectors},  // The widest with no barrier.
-    {.max_cols = 2048, .team_size = 64, .hold = RowHold::FourVectors},
-    {.max_cols = 4096, .team_size = 128, .hold = RowHold::FourVectors},
-    {.max_cols = 8192, .team_size = 256, .hold = RowHold::FourVectors},  // A team must fit a tile's block.
-    {.max_cols = 1 << 30, .team_size = 256, .hold = RowHold::EightVectors},
-};
-static_assert(std::ranges::is_sorted(kRowPolicies, {}, &RowPolicy::max_cols));
-static_assert(kRowPolicies[1].max_cols == kNarrowVectors * kVec);
-
-inline const RowPolicy& row_policy(std::int64_t cols) {
-  return *std::ranges::find_if(kRowPolicies,
-                               [&](const RowPolicy& policy) { return cols <= policy.max_cols; });
+// Nothing where the row does not fit in a block's registers.
+inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
+  const int threads = static_cast<int>(std::bit_floor(std::clamp(tuned(Knob::RowBlock, 128U), 32U, 512U)));
+  if (cols <= TinyRow::kCols) return RowLaunch{RowHold::FourTinyRows, 16, threads / 16};
+  if (cols <= ShortRow::kCols) return RowLaunch{RowHold::OneShortRow, 16, threads / 16};
+  const std::int64_t segments = numerics::ceil_div(cols, Segment::kCols);
+  const bool two = packed && segments >= tuned(Knob::TwoSegmentsFrom, 17);
+  const std::int64_t lanes = 32 * (two ? numerics::ceil_div(segments, 2) : segments);
+  if (lanes > kMostRowThreads) return std::nullopt;
+  return RowLaunch{two ? RowHold::TwoSegments : RowHold::OneSegment, static_cast<int>(lanes),
+                   std::max(threads / static_cast<int>(lanes), 1)};
 }
 
-inline int row_block(int team_size) {
-  return std::max(team_size,
-                  static_cast<int>(std::bit_floor(std::clamp(tuned(Knob::RowBlock, 128U), 32U, 256U))));
-}
-
-// How far the statistics run ahead of the tiles, in bytes of input.
-inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 6144) * 1024; }
-inline Evict stats_evict() { return tuned(Knob::StatsEvict, Evict::Normal); }
-inline CacheHints lookahead_hints() { return with_overrides({Evict::First, Evict::First}); }
+// How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
+// leave L2 before their tiles read them.
+inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 8192) * 1024; }
 
 // ---- Norm backward
 
@@ -70,10 +48,15 @@ inline int backward_team_size(std::int64_t cols, DType dtype) {
   const std::int64_t vectors = numerics::ceil_div(cols, kVec);
   const std::int64_t threads =
       vectors <= kNarrowVectors ? vectors : numerics::ceil_div(vectors, staged_vectors(dtype));
-  return threads <= 16
+  return vectors <= 16
              ? 16
              : static_cast<int>(std::min<std::int64_t>(numerics::round_up(threads, 32), kGeneralThreads));
 }
+
+inline int backward_threads() {
+  return std::min(tuned(Knob::BackwardThreads, kStagedThreads), kStagedThreads);
+}
+inline std::uint32_t backward_batches_ahead() { return tuned(Knob::BackwardAhead, 1U); }
 
 // ---- The column reduction
 

@@ -21,20 +21,30 @@ FUSE8_INLINE Logistic logistic(float t) {
   return {s, at_most(e * s, 1.0F) * s};
 }
 
-// x * sigmoid(x * (linear + cubic * x^2)): GELU's tanh form, QuickGELU and SiLU share this code.
-struct SelfGated {
-  float linear;
-  float cubic;
+// x * sigmoid(rate * x): SiLU and QuickGELU.
+struct Swish {
+  float rate;
 
-  // Past 100 the cubic term has long saturated the sigmoid, and an infinite square would give 0 * Inf.
-  [[nodiscard]] static FUSE8_INLINE float square(float x) { return at_most(x * x, 1e4F); }
-  [[nodiscard]] FUSE8_INLINE Logistic gate(float x) const {
-    return logistic(x * mad(-kLog2e * cubic, square(x), -kLog2e * linear));
-  }
-  [[nodiscard]] FUSE8_INLINE float value(float x) const { return x * gate(x).value; }
+  [[nodiscard]] FUSE8_INLINE float value(float x) const { return x * logistic(x * (-kLog2e * rate)).value; }
   [[nodiscard]] FUSE8_INLINE float slope(float x) const {
+    const Logistic s = logistic(x * (-kLog2e * rate));
+    return mad(x * s.slope, rate, s.value);
+  }
+};
+
+// The tanh form, as x * sigmoid(x * (kLinear + kCubic * x^2)).
+struct Gelu {
+  static constexpr float kLinear = 1.59576912F;
+  static constexpr float kCubic = 0.07135482F;
+
+  [[nodiscard]] static FUSE8_INLINE Logistic gate(float x) {
+    return logistic(x * mad(-kLog2e * kCubic, x * x, -kLog2e * kLinear));
+  }
+  [[nodiscard]] static FUSE8_INLINE float value(float x) { return x * gate(x).value; }
+  [[nodiscard]] static FUSE8_INLINE float slope(float x) {
     const Logistic s = gate(x);
-    return mad(x * s.slope, mad(3.0F * cubic, square(x), linear), s.value);
+    // Past 100 the sigmoid has long saturated, and an infinite square would give 0 * Inf.
+    return mad(x * s.slope, mad(3.0F * kCubic, at_most(x * x, 1e4F), kLinear), s.value);
   }
 };
 
@@ -56,9 +66,10 @@ struct Sigmoid {
 // Calls `body` with the activation's functor.
 template <class Body>
 FUSE8_INLINE void visit_activation(Activation f, Body&& body) {
-  if (f == Activation::Gelu || f == Activation::QuickGelu || f == Activation::Silu) {
-    const float linear = f == Activation::Gelu ? 1.59576912F : f == Activation::QuickGelu ? 1.702F : 1.0F;
-    body(SelfGated{linear, f == Activation::Gelu ? 0.07135482F : 0.0F});
+  if (f == Activation::Silu || f == Activation::QuickGelu) {
+    body(Swish{f == Activation::Silu ? 1.0F : 1.702F});
+  } else if (f == Activation::Gelu) {
+    body(Gelu{});
   } else if (f == Activation::Relu) {
     body(Relu{});
   } else if (f == Activation::SquaredRelu) {

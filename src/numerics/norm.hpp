@@ -13,7 +13,7 @@ FUSE8_INLINE float effective_gamma(float gamma, GammaMode mode, DType dtype) {
 
 FUSE8_INLINE float inverse_sigma(float variance, float epsilon) {
 #ifdef __CUDA_ARCH__
-  return __frsqrt_rn(variance + epsilon);
+  return rsqrtf(variance + epsilon);
 #else
   return static_cast<float>(1.0 / __builtin_sqrt(static_cast<double>(variance + epsilon)));
 #endif

@@ -11,20 +11,21 @@ class BlockAmax {
  public:
   static __device__ __forceinline__ void post(float amax) {
     const unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(amax));
-    if (threadIdx.x % 32 == 0) of_warp()[threadIdx.x / 32] = bits;
+    if (thread_in_block() % 32 == 0) of_warp()[thread_in_block() / 32] = bits;
   }
 
   // For a whole warp.
   static __device__ __forceinline__ float read() {
-    const unsigned lane = threadIdx.x % 32;
-    return __uint_as_float(__reduce_max_sync(kAllLanes, lane < blockDim.x / 32 ? of_warp()[lane] : 0U));
+    const unsigned lane = thread_in_block() % 32;
+    return __uint_as_float(
+        __reduce_max_sync(kAllLanes, lane < blockDim.x * blockDim.y / 32 ? of_warp()[lane] : 0U));
   }
 
   // Rounding is monotonic, so rounding the maximum equals the maximum of the rounded values.
   static __device__ __forceinline__ void commit(const SinkFormat& format, const SinkTarget& target) {
-    if (threadIdx.x >= 32 || target.amax == nullptr || format.scaling == Scaling::FromAmax) return;
+    if (thread_in_block() >= 32 || target.amax == nullptr || format.scaling == Scaling::FromAmax) return;
     const float amax = numerics::round_to(format.amax_dtype, read());
-    if (threadIdx.x == 0) atomicMax(reinterpret_cast<int*>(target.amax), __float_as_int(amax));
+    if (thread_in_block() == 0) atomicMax(reinterpret_cast<int*>(target.amax), __float_as_int(amax));
   }
 
  private:

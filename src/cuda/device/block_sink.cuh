@@ -1,7 +1,7 @@
 // The sink for block scalings. It sees the tile twice:
 //   1. `measure`: each thread leaves the maxima of its 8 rows and 8 columns in shared memory.
 //   2. `choose_scales`: one thread for each row and one for each column turns 16 of those into scales.
-//   3. `put`: each value is cast twice, with its row's scale and with its column's.
+//   3. `store`: each value is cast twice, with its row's scale and with its column's.
 // The scalings differ in step 2 alone.
 #pragma once
 
@@ -32,9 +32,9 @@ class BlockSink {
   }
 
   __device__ __forceinline__ BlockSink(const SinkFormat& format, const SinkTarget& target, const Tile& tile)
-      : format_(format), target_(target), tile_(tile), policy_(cache_policy(format.evict)) {}
+      : format_(format), target_(target), tile_(tile) {}
 
-  // `r` must be a constant, here and in `put`.
+  // `r` must be a constant, as it indexes registers.
   __device__ __forceinline__ void measure(int r, const Vec& x) {
     row_max_[r % 4] = max_magnitude(0.0F, x);
 #pragma unroll
@@ -54,26 +54,45 @@ class BlockSink {
     const int direction = threadIdx.x / kTile;
     if (target_.scale_inv[direction].data != nullptr) scale_line(Direction(direction), threadIdx.x % kTile);
     __syncthreads();
-    const bool mx = numerics::is_mx(format_.scaling);
-    const float* of_columns = &memory.multipliers[1][mx ? patch_y() / 4 : 0][patch_x() * kVec];
-    if (target_.columnwise.data != nullptr) columns_ = make_vec([&](int k) { return of_columns[k]; });
-    row_multipliers_ = &memory.multipliers[0][mx ? patch_x() / 4 : 0][patch_y() * kPatchRows];
   }
 
-  __device__ __forceinline__ void put(int r, const Vec& x) {
-    if (target_.rowwise.data != nullptr)
-      store_row(target_.rowwise, r, scaled_fp8(format_.dtype, x, row_multipliers_[r]));
-    if (target_.columnwise.data == nullptr) return;
-    const Words<2> bytes = pack<1>(format_.dtype, make_vec([&](int k) { return x[k] * columns_[k]; }));
+  // `row(r)` gives the values again. A direction that is left out is computed and dropped, which costs less
+  // than branches.
+  template <class Row>
+  __device__ __forceinline__ void store(Row&& row) const {
     const bool mx = numerics::is_mx(format_.scaling);
-    if (mx) store_row(target_.columnwise, r, bytes);
-    bytes_.put(r, r % 4, bytes, !mx);
+    const float* of_rows = &shared().multipliers[0][mx ? patch_x() / 4 : 0][patch_y() * kPatchRows];
+    const float* of_columns = &shared().multipliers[1][mx ? patch_y() / 4 : 0][patch_x() * kVec];
+    const Vec columns = make_vec([&](int k) { return of_columns[k]; });
+    const PatchWriter<kAligned> rowwise(tile_, target_.rowwise, 1);
+    const auto both = [&](auto&& store_columnwise) {
+      const auto as = [&](DType dtype) {
+#pragma unroll
+        for (int r = 0; r < kPatchRows; ++r) {
+          const Vec x = row(r);
+          rowwise.store(r, scaled_fp8(dtype, x, of_rows[r]));
+          store_columnwise(r, pack<1>(dtype, make_vec([&](int k) { return x[k] * columns[k]; })));
+        }
+      };
+      if constexpr (kAligned) {
+        format_.dtype == DType::E4M3 ? as(DType::E4M3) : as(DType::E5M2);
+      } else {
+        as(format_.dtype);
+      }
+    };
+    if (transposed()) {
+      stage::ByteRows bytes;
+      both([&](int r, const Words<2>& codes) { bytes.put(r, r % 4, codes); });
+    } else {
+      const PatchWriter<kAligned> columnwise(tile_, target_.columnwise, 1);
+      both([&](int r, const Words<2>& codes) { columnwise.store(r, codes); });
+    }
   }
 
   __device__ __forceinline__ void finish() {
-    if (target_.columnwise.data != nullptr && !numerics::is_mx(format_.scaling)) {
+    if (transposed()) {
       __syncthreads();
-      stage::drain(tile_, target_.columnwise, 1, policy_);
+      stage::drain(tile_, target_.columnwise, 1);
     }
     BlockAmax::commit(format_, target_);
   }
@@ -96,9 +115,8 @@ class BlockSink {
     *reinterpret_cast<float4*>(to) = {from[0], from[1], from[2], from[3]};
   }
 
-  __device__ __forceinline__ void store_row(const Out& out, int r, const Words<2>& bytes) const {
-    store_words<kAligned>(tile_.patch_in(out, 1) + r * out.pitch, bytes, tile_.count(r),
-                          run_lane(kLanesAcross), policy_);
+  __device__ __forceinline__ bool transposed() const {
+    return target_.columnwise.data != nullptr && !numerics::is_mx(format_.scaling);
   }
 
   __device__ __forceinline__ void scale_line(Direction direction, int line) const {
@@ -153,11 +171,9 @@ class BlockSink {
   const SinkFormat& format_;
   const SinkTarget& target_;
   const Tile& tile_;
-  CachePolicy policy_;
+
   float row_max_[4];
-  Vec columns_{};  // Their maxima, and later their multipliers.
-  const float* row_multipliers_;
-  stage::ByteRows bytes_{};
+  Vec columns_{};  // Their maxima.
 };
 
 }  // namespace fuse8::cuda

@@ -27,6 +27,10 @@ __device__ __forceinline__ float max_magnitude(float amax, const Vec& x) {
   return amax;
 }
 
+__device__ __forceinline__ void operator+=(float4& a, const float4& b) {
+  a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
 __device__ __forceinline__ float2 f16_pair(std::uint32_t word) {
   float2 out;
   asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
@@ -67,25 +71,32 @@ __device__ __forceinline__ Vec unpack(DType dtype, const Words<2>& in) {
 #endif
 }
 
+// For GPUs with no FP8 instructions. A real call, as inlining it would make their kernels several times
+// larger.
 template <DType kFormat>
-__device__ __forceinline__ std::uint32_t fp8_quad(float a, float b, float c, float d) {
-  std::uint32_t word;
+__device__ __noinline__ std::uint32_t software_fp8_quad(float a, float b, float c, float d) {
+  constexpr numerics::Minifloat kLayout = numerics::minifloat(kFormat);
+  return numerics::encode(kLayout, a) | numerics::encode(kLayout, b) << 8 |
+         numerics::encode(kLayout, c) << 16 | numerics::encode(kLayout, d) << 24;
+}
+
+template <DType kFormat>
+__device__ __forceinline__ std::uint32_t fp8_quad(const float* x) {
+  std::uint32_t word = 0;
 #if __CUDA_ARCH__ >= 890
   if constexpr (kFormat == DType::E4M3) {
     asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;\n"
         "mov.b32 %0, {l, h}; }"
         : "=r"(word)
-        : "f"(a), "f"(b), "f"(c), "f"(d));
+        : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
   } else {
     asm("{ .reg .b16 l, h; cvt.rn.satfinite.e5m2x2.f32 l, %2, %1; cvt.rn.satfinite.e5m2x2.f32 h, %4, %3;\n"
         "mov.b32 %0, {l, h}; }"
         : "=r"(word)
-        : "f"(a), "f"(b), "f"(c), "f"(d));
+        : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
   }
 #else
-  constexpr numerics::Minifloat kLayout = numerics::minifloat(kFormat);
-  word = numerics::encode(kLayout, a) | numerics::encode(kLayout, b) << 8 |
-         numerics::encode(kLayout, c) << 16 | numerics::encode(kLayout, d) << 24;
+  word = software_fp8_quad<kFormat>(x[0], x[1], x[2], x[3]);
 #endif
   return word;
 }
@@ -106,9 +117,9 @@ __device__ __forceinline__ Words<2 * kSize> pack(DType dtype, const Vec& x) {
       }
     }
   } else if (dtype == DType::E4M3) {
-    out = {fp8_quad<DType::E4M3>(x[0], x[1], x[2], x[3]), fp8_quad<DType::E4M3>(x[4], x[5], x[6], x[7])};
+    out = {fp8_quad<DType::E4M3>(x.v), fp8_quad<DType::E4M3>(x.v + 4)};
   } else {
-    out = {fp8_quad<DType::E5M2>(x[0], x[1], x[2], x[3]), fp8_quad<DType::E5M2>(x[4], x[5], x[6], x[7])};
+    out = {fp8_quad<DType::E5M2>(x.v), fp8_quad<DType::E5M2>(x.v + 4)};
   }
   return out;
 }

@@ -14,27 +14,39 @@ struct Words {
   std::uint32_t w[N];
 };
 
-// Every kernel starts with this. It is launched while its predecessor may still be running, which hides the
-// launch latency, and must touch no memory before. Returns false when the noop flag is set.
-__device__ __forceinline__ bool begin_kernel(const float* noop = nullptr) {
+// A kernel is launched while its predecessor may still be running, which hides the launch latency. Until
+// `await_predecessor` it may compute addresses and prefetch, but must not touch memory.
+__device__ __forceinline__ void admit_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns false when the noop flag is set.
+__device__ __forceinline__ bool await_predecessor(const float* noop) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
   return noop == nullptr || *noop != 1.0F;
+}
+
+__device__ __forceinline__ bool begin_kernel(const float* noop = nullptr) {
+  admit_successor();
+  return await_predecessor(noop);
 }
 
 struct CachePolicy {
   std::uint64_t bits;
 };
 
-__device__ __forceinline__ CachePolicy cache_policy(Evict evict) {
-  std::uint64_t normal, first, last;
+// What is touched once should leave L2 first, so that weights, partial sums and rows to be read again stay.
+__device__ __forceinline__ CachePolicy cache_policy(bool keep) {
+  std::uint64_t normal, first;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(last));
-  return {evict == Evict::First ? first : evict == Evict::Last ? last : normal};
+  return {keep ? normal : first};
 }
+__device__ __forceinline__ CachePolicy streaming() { return cache_policy(false); }
 
 // Streaming loads of 8 or 16 bytes that give zeros unless `wanted`. The predicate is inside the statement so
 // that no branch comes between a thread's loads.
@@ -93,11 +105,10 @@ __device__ __forceinline__ void store_global(char* p, const std::uint32_t* w, bo
   }
 }
 
-__device__ __forceinline__ void prefetch_l1(const char* p) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(p));
-}
-__device__ __forceinline__ void prefetch_l2(const char* p) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
+// Only a hint, so it is safe on memory that the predecessor is still writing.
+__device__ __forceinline__ void prefetch_l2(const char* p, bool wanted = true) {
+  asm volatile("{ .reg .pred q; setp.ne.b32 q, %1, 0; @q prefetch.global.L2 [%0]; }" ::"l"(p),
+               "r"(int{wanted}));
 }
 
 // Copies 16 bytes to shared memory without a register, or zeros unless `wanted`.
@@ -105,6 +116,11 @@ __device__ __forceinline__ void copy_async(void* shared, const char* p, bool wan
   const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(p),
                "r"(wanted ? 16 : 0), "l"(policy.bits)
+               : "memory");
+}
+__device__ __forceinline__ void copy_async(float* shared, const float* p, bool wanted) {
+  const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(p), "r"(wanted ? 4 : 0)
                : "memory");
 }
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -135,6 +151,20 @@ __device__ __forceinline__ void forget_origin(Words<N>& v) {
 #pragma unroll
   for (int k = 0; k < N; ++k) asm volatile("" : "+r"(v.w[k]));
 }
+
+__device__ __forceinline__ std::uint32_t operator/(std::uint32_t n, const Divisor& by) {
+  return (__umulhi(n, by.magic) + n) >> by.shift;
+}
+
+// Keeps all that follows from `value` inside the loop that it is in. Most blocks pass through their loop
+// once, and whatever the compiler moves out of it stays in registers throughout, or spills.
+__device__ __forceinline__ int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// In blocks of two dimensions too.
+__device__ __forceinline__ unsigned thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 __device__ __forceinline__ char* dynamic_shared() {
   extern __shared__ __align__(16) char memory[];

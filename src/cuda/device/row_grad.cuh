@@ -6,12 +6,6 @@
 
 namespace fuse8::cuda {
 
-// Zeros for a row outside the matrix, which then adds nothing to any sum.
-__device__ __forceinline__ RowStats load_stats(const NormBackwardParams& params, std::int64_t row) {
-  if (row >= params.rows) return {};
-  return {params.mu != nullptr ? params.mu[row] : 0.0F, params.rsigma[row]};
-}
-
 // First pass: adds a vector to the row's sums of d and d * y, and to its columns' sums.
 __device__ __forceinline__ void accumulate(RowStats stats, const Vec& x, const Vec& dz, const Vec& g,
                                            float& sum_d, float& sum_dy, Vec& dgamma, Vec& dbeta) {
@@ -29,10 +23,6 @@ __device__ __forceinline__ void accumulate(RowStats stats, const Vec& x, const V
 struct RowMeans {
   float d;
   float dy;
-
-  __device__ __forceinline__ RowMeans(const NormBackwardParams& params, float sum_d, float sum_dy)
-      : d(params.mu != nullptr ? sum_d / static_cast<float>(params.cols) : 0.0F),
-        dy(sum_dy / static_cast<float>(params.cols)) {}
 };
 
 // Second pass.
@@ -82,12 +72,15 @@ __device__ __forceinline__ ColumnFloats block_partials(const NormBackwardParams&
 __device__ __forceinline__ void write_partials(const NormBackwardParams& params, int which, float4* sums,
                                                int teams, int team_stride) {
   const int vectors = vectors_in(params.cols);
-  for (int vector = threadIdx.x; vector < vectors; vector += blockDim.x) {
-    Vec total{};
-#pragma unroll 4
-    for (int team = 0; team < teams; ++team)
-      total = total + ColumnFloats::planar(sums + team * team_stride, vectors).get(vector);
-    block_partials(params, which).set(vector, total);
+  float4* const out = block_partials(params, which).data;
+  // Neighbouring lanes take neighbouring float4s, so that every store covers whole sectors.
+#pragma unroll 2
+  for (int n = thread_in_block(); n < 2 * vectors; n += blockDim.x * blockDim.y) {
+    const float4* from = sums + n % 2 * vectors + n / 2;
+    float4 total = *from;
+#pragma unroll 3
+    for (int team = 1; team < teams; ++team) total += from[team * team_stride];
+    out[n] = total;
   }
 }
 

@@ -1,171 +1,186 @@
 // The statistics of whole rows, with the residual add that may come before them.
 //
-// A thread sums deviations from a pivot of its own, the mean of its first vector. Once the row's mean is
-// known it shifts those sums there. That is as safe from cancellation as two passes, and needs one, at any
-// width.
+// A group of lanes takes one segment of a row. It sums deviations from a pivot, the mean of the segment's
+// first vectors, which is about as safe from cancellation as two passes. Segments are then merged in a fixed
+// order, so a row gives the same bits in every kernel, batch and alignment, whichever warps took its
+// segments.
 #pragma once
 
 #include "cuda/device/access.cuh"
-#include "cuda/device/team.cuh"
+#include "cuda/device/store.cuh"
 #include "numerics/norm.hpp"
 
 namespace fuse8::cuda {
 
-struct Moments {
-  float pivot = 0.0F;
-  float sum = 0.0F;
-  float squares = 0.0F;
-  float count = 0.0F;
-
-  template <bool kWhole>
-  __device__ __forceinline__ void choose_pivot(const Vec& x, int valid) {
-    const float mean = (((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]))) * 0.125F;
-    pivot = kWhole || valid >= kVec ? mean : x[0];
-  }
-
-  template <bool kWhole>
-  __device__ __forceinline__ void add(const Vec& x, int valid) {
-    if (valid <= 0) return;
-#pragma unroll
-    for (int k = 0; k < kVec; ++k) {
-      const float deviation = kWhole || k < valid ? x[k] - pivot : 0.0F;
-      sum += deviation;
-      squares = numerics::mad(deviation, deviation, squares);
-    }
-    count += static_cast<float>(kWhole ? kVec : min(valid, kVec));
-  }
-
-  __device__ __forceinline__ float total() const { return numerics::mad(count, pivot, sum); }
-
-  __device__ __forceinline__ float squares_about(float mu) const {
-    const float shift = pivot - mu;
-    return count > 0.0F ? numerics::mad(shift, numerics::mad(count, shift, 2.0F * sum), squares) : 0.0F;
-  }
+// Sums of x - pivot and of its square. RMSNorm has only `squares`.
+struct alignas(16) Moments {
+  float pivot;
+  float sum;
+  float squares;
+  float count;
 };
 
-// A block's batch of rows: each team has `kRows` of them, and a thread loads `kVectors` of each at a time.
-template <class Access, int kRows, int kVectors>
-class RowBatch {
+template <int kLanes>
+__device__ __forceinline__ float lane_sum(float value) {
+#pragma unroll
+  for (int offset = 1; offset < kLanes; offset *= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
+  return value;
+}
+
+// Half a warp merges a row's segments: lane k takes segments k, k + 16, and so on.
+class Merger {
  public:
-  typename Access::Raw raw[kRows][kVectors];
-  RowStats stats[kRows];
+  static constexpr int kLanes = 16;
 
-  // Teams take neighbouring rows, so that narrow ones still load contiguous memory.
-  __device__ __forceinline__ RowBatch(const StatsParams& params, Team<false>& team, std::int64_t first_row)
-      : params_(params), team_(team), row_(first_row + team.index), step_(team.per_block()) {}
-
-  __device__ __forceinline__ std::int64_t row(int i) const { return row_ + i * step_; }
-  __device__ __forceinline__ bool has_row(int i) const { return row(i) < params_.rows; }
-  __device__ __forceinline__ int count(int i, int v) const {
-    return has_row(i) && v >= 0 ? params_.cols - team_.col(v) : kNoRow;
+  // `pivot` is that of the row's first segment.
+  __device__ __forceinline__ void add(float pivot, const Moments& part) {
+    const float shift = part.pivot - pivot;
+    const float moved = numerics::mad(part.count, shift, part.sum);
+    sum_ += moved;
+    squares_ += numerics::mad(shift, moved + part.sum, part.squares);
   }
-
-  // The vectors come in chunks. Any short one is first, starting below 0, so that the last fills `raw`.
-  __device__ __forceinline__ int last_chunk() const {
-    return kNarrow ? 0 : max(team_.vectors_each(params_.cols) - kVectors, 0);
-  }
-
-  __device__ __forceinline__ void load(const In& matrix, int chunk, CachePolicy policy) {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) raw[i][v] = load_one(matrix, i, chunk + v, policy);
-    }
-  }
-
-  // Fills `stats`, stores mu, rsigma and the sum, and leaves the last chunk in `raw`. It has barriers.
-  __device__ __forceinline__ void compute(CachePolicy store_policy) {
-    const bool centered = params_.mu != nullptr;
-    const CachePolicy policy = cache_policy(params_.evict);
-    const int last = last_chunk();
-    Moments moments[kRows];
-#pragma unroll 1
-    for (int chunk = -((kVectors - last % kVectors) % kVectors); chunk <= last; chunk += kVectors) {
-      load(params_.x, chunk, policy);
-      if (params_.residual.data != nullptr) add_residual(chunk, policy, store_policy);
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          const Vec x = Access::decode(params_.dtype, raw[i][v]);
-          const int valid = count(i, chunk + v);
-          if (centered && chunk + v == 0) moments[i].template choose_pivot<Access::kAligned>(x, valid);
-          moments[i].template add<Access::kAligned>(x, valid);
-        }
-      }
-    }
-    finish(moments, centered);
+  __device__ __forceinline__ Moments total(float pivot) const {
+    return {pivot, lane_sum<kLanes>(sum_), lane_sum<kLanes>(squares_), 0.0F};
   }
 
  private:
-  static constexpr bool kNarrow = kVectors == 1;
+  float sum_ = 0.0F;
+  float squares_ = 0.0F;
+};
+
+__device__ __forceinline__ RowStats row_stats(const StatsParams& params, const Moments& row) {
+  const float shift = row.sum * params.inverse_cols;
+  const float variance = numerics::mad(-shift, shift, row.squares * params.inverse_cols);
+  return {row.pivot + shift, numerics::inverse_sigma(variance < 0.0F ? 0.0F : variance, params.epsilon)};
+}
+
+__device__ __forceinline__ void store_stats(const StatsParams& params, std::int64_t row, RowStats stats) {
+  if (params.mu != nullptr) params.mu[row] = stats.mu;
+  params.rsigma[row] = stats.rsigma;
+}
+
+// One lane's part of one segment.
+template <class Access, class Shape>
+class Piece {
+ public:
+  using Raw = typename Access::Raw;
+  Raw raw[Shape::kVectors];
+
+  __device__ __forceinline__ void locate(const StatsParams& params, std::int64_t row, int segment,
+                                         bool wanted) {
+    row_ = row;
+    col_ = pinned(segment * Shape::kCols + lane() * kVec);
+    left_ = wanted ? params.cols - col_ : kNoRow;
+  }
+
+  __device__ __forceinline__ int col(int v) const { return col_ + v * Shape::kStep; }
+  __device__ __forceinline__ int count(int v) const { return left_ - v * Shape::kStep; }
+  __device__ __forceinline__ bool has(int v) const { return left_ > v * Shape::kStep; }
 
   template <class Matrix>
-  __device__ __forceinline__ auto address(const Matrix& matrix, int i, int v) const {
-    return matrix.data + row(i) * matrix.pitch + team_.col(v) * element_size<Access>(params_.dtype);
+  __device__ __forceinline__ auto address(const Matrix& matrix, int size, int v) const {
+    return matrix.data + row_ * matrix.pitch + std::int64_t{col_} * size + v * Shape::kStep * size;
   }
 
-  __device__ __forceinline__ typename Access::Raw load_one(const In& matrix, int i, int v,
-                                                           CachePolicy policy) const {
-    return Access::load(params_.dtype, {address(matrix, i, v), count(i, v), matrix.end}, policy);
-  }
-
-  __device__ __forceinline__ void add_residual(int chunk, CachePolicy policy, CachePolicy store_policy) {
-    constexpr int kAll = kRows * kVectors;
-    constexpr int kAtOnce = 16 / Access::kRegisters;
-    const DType dtype = Access::type(params_.dtype);
+  __device__ __forceinline__ void prefetch(const StatsParams& params, const In& matrix) const {
 #pragma unroll
-    for (int first = 0; first < kAll; first += kAtOnce) {
-      typename Access::Raw other[kAtOnce];
-#pragma unroll
-      for (int n = first; n < first + kAtOnce; ++n) {
-        other[n - first] = load_one(params_.residual, n / kVectors, chunk + n % kVectors, policy);
-      }
-#pragma unroll
-      for (int n = first; n < first + kAtOnce; ++n) {
-        const int i = n / kVectors;
-        const int v = n % kVectors;
-        const Vec x = Access::decode(dtype, raw[i][v]);
-        const Vec residual = Access::decode(dtype, other[n - first]);
-        const Vec sum = make_vec([&](int k) { return x[k] + residual[k]; });
-        raw[i][v] = Access::encode(dtype, sum);
-        store_floats<Access::kAligned>(dtype, address(params_.sum, i, chunk + v), sum, count(i, chunk + v),
-                                       team_.lane(), store_policy);
-      }
-    }
-    __syncwarp();  // A lane's bytes may have been stored by its neighbour.
-  }
-
-  __device__ __forceinline__ void finish(const Moments (&moments)[kRows], bool centered) {
-    const auto width = static_cast<float>(params_.cols);
-    float mu[kRows] = {};
-    float squares[kRows];
-    if (centered) {
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) mu[i] = moments[i].total();
-      team_.template sum<kNarrow>(mu);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) mu[i] /= width;
-    }
-#pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      squares[i] = centered ? moments[i].squares_about(mu[i]) : moments[i].squares;
-    team_.template sum<kNarrow>(squares);
-    const float per_element = __frcp_rn(width);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      stats[i] = {mu[i], numerics::inverse_sigma(squares[i] * per_element, params_.epsilon)};
-      if (team_.rank == 0 && has_row(i)) {
-        if (centered) params_.mu[row(i)] = stats[i].mu;
-        params_.rsigma[row(i)] = stats[i].rsigma;
-      }
+    for (int v = 0; v < Shape::kVectors; ++v) {
+      prefetch_l2(address(matrix, element_size<Access>(params.dtype), v), has(v));
     }
   }
 
-  const StatsParams& params_;
-  Team<false>& team_;
+  __device__ __forceinline__ void load(const StatsParams& params, const In& matrix, CachePolicy policy) {
+#pragma unroll
+    for (int v = 0; v < Shape::kVectors; ++v) {
+      const char* at = address(matrix, element_size<Access>(params.dtype), v);
+      raw[v] =
+          Access::load(params.dtype, {at, Access::kAligned ? int{has(v)} : count(v), matrix.end}, policy);
+    }
+  }
+
+  // Replaces x by the rounded sum, and stores that.
+  __device__ __forceinline__ void add(const StatsParams& params, const Piece& residual, CachePolicy policy) {
+    const DType dtype = Access::type(params.dtype);
+#pragma unroll
+    for (int v = 0; v < Shape::kVectors; ++v) {
+      const Vec x = Access::decode(dtype, raw[v]);
+      const Vec other = Access::decode(dtype, residual.raw[v]);
+      const Vec sum = make_vec([&](int k) { return x[k] + other[k]; });
+      raw[v] = Access::encode(dtype, sum);
+      store_floats<Access::kAligned, Shape::kLanes>(dtype, address(params.sum, size_of(dtype), v), sum,
+                                                    count(v), policy);
+    }
+  }
+
+  __device__ __forceinline__ void decode(const StatsParams& params, Vec (&x)[Shape::kVectors]) const {
+#pragma unroll
+    for (int v = 0; v < Shape::kVectors; ++v) x[v] = Access::decode(params.dtype, raw[v]);
+  }
+
+  // The whole segment's moments, in every lane. `x` is this piece, decoded.
+  template <bool kCentered>
+  __device__ __forceinline__ Moments moments(const Vec (&x)[Shape::kVectors]) const {
+    const int length = min(left_ + lane() * kVec, Shape::kCols);
+    Moments out{0.0F, 0.0F, 0.0F, static_cast<float>(max(length, 0))};
+    if constexpr (kCentered) {
+      const Vec& a = x[0];
+      const float first = ((a[0] + a[1]) + (a[2] + a[3])) + ((a[4] + a[5]) + (a[6] + a[7]));
+      const float sampled = fminf(fmaxf(out.count, 1.0F), Shape::kStep);
+      out.pivot = lane_sum<Shape::kLanes>(first) * numerics::fast_reciprocal(sampled);
+    }
+    // Two chains, so that a warp on its own does not wait for each addition.
+    float sums[2] = {};
+    float squares[2] = {};
+#pragma unroll
+    for (int v = 0; v < Shape::kVectors; ++v) {
+#pragma unroll
+      for (int k = 0; k < kVec; ++k) {
+        const bool inside = Access::kAligned ? has(v) : k < count(v);
+        const float deviation = kCentered ? x[v][k] - (inside ? out.pivot : 0.0F) : x[v][k];
+        sums[k % 2] += deviation;
+        squares[k % 2] = numerics::mad(deviation, deviation, squares[k % 2]);
+      }
+    }
+    if constexpr (kCentered) out.sum = lane_sum<Shape::kLanes>(sums[0] + sums[1]);
+    out.squares = lane_sum<Shape::kLanes>(squares[0] + squares[1]);
+    return out;
+  }
+
+ private:
+  static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % Shape::kLanes); }
+
   std::int64_t row_;
-  int step_;
+  int col_;
+  int left_;  // Elements from `col_` to the end of the row.
 };
+
+// Loads the pieces, all in flight together, and adds the residual if there is one.
+template <class Access, class Shape, int N>
+__device__ __forceinline__ void load_pieces(const StatsParams& params, Piece<Access, Shape> (&pieces)[N],
+                                            bool read_again) {
+  const bool has_residual = params.residual.data != nullptr;
+#pragma unroll
+  for (auto& piece : pieces) piece.load(params, params.x, cache_policy(read_again && !has_residual));
+  if (!has_residual) return;
+  constexpr int kFitting = 16 / (Access::kRegisters * Shape::kVectors);
+  constexpr int kAtOnce = kFitting < 1 ? 1 : kFitting;
+#pragma unroll
+  for (int first = 0; first < N; first += kAtOnce) {
+    Piece<Access, Shape> residuals[kAtOnce];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      residuals[n] = pieces[first + n];
+      residuals[n].load(params, params.residual, streaming());
+    }
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) pieces[first + n].add(params, residuals[n], cache_policy(read_again));
+  }
+}
+
+// Calls `body` with whether the norm subtracts the mean, as a constant.
+template <class Body>
+__device__ __forceinline__ void visit_centered(const StatsParams& params, Body&& body) {
+  params.mu != nullptr ? body(std::true_type{}) : body(std::false_type{});
+}
 
 }  // namespace fuse8::cuda

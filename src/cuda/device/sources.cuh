@@ -1,7 +1,11 @@
-// The sources of the tile engine. A source is made for one thread's patch, and offers:
-//   load(r)             starts the loads of patch row r, and returns them as a Fragment;
-//   prepare()           all else that it needs, called once, while the first loads are in flight;
-//   values(r, fragment) the row in FP32. What lies outside the matrix must be 0.
+// The sources of the tile engine. A source is made for one thread's patch without touching memory, and
+// offers:
+//   prefetch()       asks L2 for the patch;
+//   load(r)          starts the loads of patch row r, and returns them as a Fragment;
+//   prepare()        fetches all else that it needs, once, while the first loads are in flight;
+//   specialize(body) calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside the
+//   matrix.
+//                    Run-time choices are made here, so that there is no branch between rows.
 // `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values.
 #pragma once
 
@@ -12,6 +16,42 @@
 
 namespace fuse8::cuda {
 
+// One input matrix, as a thread's patch sees it.
+template <class Access>
+class PatchReader {
+ public:
+  using Raw = typename Access::Raw;
+
+  // `cols` is the number of elements from the patch to the end of its rows.
+  __device__ __forceinline__ PatchReader(const Tile& tile, const In& matrix, DType dtype, int cols,
+                                         std::int64_t back = 0)
+      : matrix_(matrix),
+        dtype_(dtype),
+        patch_(tile.patch_in(matrix, element_size<Access>(dtype)) - back),
+        cols_(cols),
+        rows_(cols > 0 ? tile.patch_rows() : 0) {}
+
+  __device__ __forceinline__ void prefetch() const {
+#pragma unroll
+    for (int r = 0; r < kPatchRows; ++r) {
+      prefetch_l2(patch_ + r * matrix_.pitch, r < rows_);
+    }
+  }
+  __device__ __forceinline__ Raw load(int r, CachePolicy policy, int split = kVec,
+                                      std::int64_t rewind = 0) const {
+    const int count = r >= rows_ ? 0 : Access::kAligned ? kVec : cols_;
+    return Access::load(dtype_, {patch_ + r * matrix_.pitch, count, matrix_.end, split, rewind}, policy);
+  }
+  __device__ __forceinline__ Vec decode(const Raw& raw) const { return Access::decode(dtype_, raw); }
+
+ private:
+  const In& matrix_;
+  DType dtype_;
+  const char* patch_;
+  int cols_;
+  int rows_;
+};
+
 template <class SourceType, class Access>
 class TileSource;
 
@@ -21,36 +61,34 @@ class TileSource<Values, Access> {
   using Fragment = typename Access::Raw;
   static constexpr bool kAligned = Access::kAligned;
   static constexpr bool kCheap = true;
+  static constexpr bool kActivation = false;
   static constexpr int kRegisters = Access::kRegisters;
   static constexpr int kExtraRegisters = 0;
 
-  __device__ __forceinline__ TileSource(const In& x, DType dtype, Evict evict, const Tile& tile)
-      : x_(x),
-        dtype_(dtype),
-        tile_(tile),
-        policy_(cache_policy(evict)),
-        patch_(tile.patch_in(x, element_size<Access>(dtype))) {}
+  __device__ __forceinline__ TileSource(const In& x, DType dtype, bool read_again, const Tile& tile)
+      : x_(tile, x, dtype, tile.patch_cols()), tile_(tile), policy_(cache_policy(read_again)) {}
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& /*target*/,
                                         const Tile& tile)
-      : TileSource(params.x, params.dtype, params.evict, tile) {}
+      : TileSource(params.x, params.dtype, params.read_again, tile) {}
 
-  __device__ __forceinline__ Fragment load(int r) const {
-    return Access::load(dtype_, {patch_ + r * x_.pitch, tile_.count(r), x_.end}, policy_);
-  }
+  __device__ __forceinline__ void prefetch() const { x_.prefetch(); }
+  __device__ __forceinline__ Fragment load(int r) const { return x_.load(r, policy_); }
   __device__ __forceinline__ void prepare() {}
-  __device__ __forceinline__ Vec values(int /*r*/, const Fragment& raw) const {
-    return Access::decode(dtype_, raw);
+  template <class Body>
+  __device__ __forceinline__ void specialize(Body&& body) const {
+    body([&](int /*r*/, const Fragment& raw) { return x_.decode(raw); });
   }
 
  protected:
-  const In& x_;
-  DType dtype_;
+  PatchReader<Access> x_;
   const Tile& tile_;
   CachePolicy policy_;
-  const char* patch_;
 };
 
 // The four forms of an activation: f(x) or f'(x), times grad, b or both.
+//
+// A gated gradient is an R x 2H matrix like any other, so that every sink serves it. The tiles of its two
+// halves run side by side, and the second finds grad and a in L2.
 template <class Access, bool kHasGrad, bool kHasGate>
 class ActivationSource {
  public:
@@ -59,73 +97,99 @@ class ActivationSource {
   };
   static constexpr bool kAligned = Access::kAligned;
   static constexpr bool kCheap = false;
+  static constexpr bool kActivation = true;
   static constexpr int kRegisters = Access::kRegisters * (1 + kHasGrad + kHasGate);
   static constexpr int kExtraRegisters = 8;
 
   __device__ __forceinline__ ActivationSource(const SourceParams& params, const SinkTarget& target,
                                               const Tile& tile)
-      : params_(params), tile_(tile), policy_(cache_policy(params.evict)) {
-    const int size = element_size<Access>(params.dtype);
-    std::int64_t back = 0;
-    if constexpr (kTwoHalves) {
-      const std::int64_t half = target.cols / 2;
-      left_ = static_cast<int>(max(min(half - tile.patch_col(), std::int64_t{kVec}), std::int64_t{0}));
-      rewind_ = half * size;
-      back = left_ == 0 ? rewind_ : 0;
-    }
-    x_ = tile.patch_in(params.x, size) - back;
-    grad_ = tile.patch_in(params.grad, size) - back;
-    b_ = tile.patch_in(params.b, size);
+      : params_(params),
+        tile_(tile),
+        policy_(cache_policy(params.read_again)),
+        left_(kTwoHalves ? static_cast<int>(max(min(target.cols / 2 - tile.patch_col(), std::int64_t{kVec}),
+                                                std::int64_t{0}))
+                         : kVec),
+        rewind_(kTwoHalves ? target.cols / 2 * element_size<Access>(params.dtype) : 0),
+        x_(tile, params.x, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
+        grad_(tile, params.grad, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
+        b_(tile, params.b, params.dtype, min(tile.patch_cols(), left_)) {}
+
+  __device__ __forceinline__ void prefetch() const {
+    x_.prefetch();
+    if constexpr (kHasGrad) grad_.prefetch();
+    if constexpr (kHasGate) b_.prefetch();
   }
 
   __device__ __forceinline__ Fragment load(int r) const {
-    const int count = tile_.count(r);
     const int split = left_ == 0 ? kVec : left_;
-    const auto load_from = [&](const In& matrix, const char* patch, int wanted) {
-      return Access::load(params_.dtype, {patch + r * matrix.pitch, wanted, matrix.end, split, rewind_},
-                          policy_);
-    };
     Fragment out{};
-    out.x = load_from(params_.x, x_, count);
-    if constexpr (kHasGrad) out.grad = load_from(params_.grad, grad_, count);
-    if constexpr (kHasGate) out.b = load_from(params_.b, b_, min(count, left_));
+    out.x = x_.load(r, policy_, split, rewind_);
+    if constexpr (kHasGrad) out.grad = grad_.load(r, policy_, split, rewind_);
+    if constexpr (kHasGate) out.b = b_.load(r, policy_);
     return out;
   }
 
   __device__ __forceinline__ void prepare() {}
 
-  __device__ __forceinline__ Vec values(int r, const Fragment& raw) const {
-    const Vec x = Access::decode(params_.dtype, raw.x);
-    Vec out;
-    numerics::visit_activation(params_.f, [&](auto f) {
-      out = make_vec([&](int k) { return kHasGrad && is_left(k) ? f.slope(x[k]) : f.value(x[k]); });
+  template <class Body>
+  __device__ __forceinline__ void specialize(Body&& body) const {
+    const auto with_left = [&](int left) {
+      if constexpr (kAligned) {
+        numerics::visit_activation(params_.f, [&](auto f) {
+          body([&](int r, const Fragment& raw) {
+            return times_factors(r, activate(f, x_.decode(raw.x), left), raw, left);
+          });
+        });
+      } else {
+        // The rest of an unaligned row is long, so one copy of it is worth a branch for each row.
+        body([&](int r, const Fragment& raw) {
+          const Vec x = x_.decode(raw.x);
+          Vec out;
+          numerics::visit_activation(
+              params_.f, [&](auto f) { out = left == 0 ? activate(f, x, 0) : activate(f, x, left); });
+          return times_factors(r, out, raw, left);
+        });
+      }
+    };
+    if constexpr (kTwoHalves && kAligned) {
+      left_ > 0 ? with_left(kVec) : with_left(0);
+    } else {
+      with_left(kTwoHalves ? left_ : kVec);
+    }
+  }
+
+ private:
+  static constexpr bool kTwoHalves = kHasGrad && kHasGate;
+
+  template <class F>
+  static __device__ __forceinline__ Vec activate(F f, const Vec& x, int left) {
+    return make_vec([&](int k) {
+      const float value = f.value(x[k]);
+      const float slope = f.slope(x[k]);
+      return kHasGrad && k < left ? slope : value;
     });
+  }
+
+  __device__ __forceinline__ Vec times_factors(int r, Vec out, const Fragment& raw, int left) const {
     if constexpr (kHasGrad) {
-      const Vec grad = Access::decode(params_.dtype, raw.grad);
+      const Vec grad = grad_.decode(raw.grad);
       out = make_vec([&](int k) { return out[k] * grad[k]; });
     }
     if constexpr (kHasGate) {
-      const Vec b = Access::decode(params_.dtype, raw.b);
-      out = make_vec([&](int k) { return is_left(k) ? out[k] * b[k] : out[k]; });
+      const Vec b = b_.decode(raw.b);
+      out = make_vec([&](int k) { return k < left ? out[k] * b[k] : out[k]; });
     }
     return kHasGrad || kHasGate ? out : tile_.clipped(r, out);
   }
 
- private:
-  // A gated gradient is an R x 2H matrix like any other, so that every sink serves it. The tiles of its two
-  // halves run side by side, and the second finds grad and a in L2.
-  static constexpr bool kTwoHalves = kHasGrad && kHasGate;
-
-  __device__ __forceinline__ bool is_left(int k) const { return !kTwoHalves || (kAligned ? 0 : k) < left_; }
-
   const SourceParams& params_;
   const Tile& tile_;
   CachePolicy policy_;
-  const char* x_;
-  const char* grad_;
-  const char* b_;
-  int left_ = kVec;  // Elements of this thread's vector that lie in the left half.
-  std::int64_t rewind_ = 0;
+  int left_;  // Elements of this thread's vector that lie in the left half.
+  std::int64_t rewind_;
+  PatchReader<Access> x_;
+  PatchReader<Access> grad_;
+  PatchReader<Access> b_;
 };
 
 template <class Access>
@@ -145,59 +209,59 @@ class TileSource<GatedGrad, Access> : public ActivationSource<Access, true, true
   using ActivationSource<Access, true, true>::ActivationSource;
 };
 
-// A warp covers 16 rows. Each lane fetches the statistics of one, and hands them round by shuffles.
+// Lane r of a patch row fetches the statistics of row r, and hands them round by shuffles.
 template <class Access>
 class TileSource<Normalized, Access> : public TileSource<Values, Access> {
   using Base = TileSource<Values, Access>;
 
  public:
+  static constexpr bool kCheap = false;
   static constexpr int kExtraRegisters = 2 * kVec;
 
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& target,
                                         const Tile& tile)
-      : Base(params, target, tile), params_(params) {
-    if (params.published != nullptr) {
-      stats_ = load_relaxed(params.published + lane_row());
-      if (params.x_is_published) {
-        await_statistics();
-        fence_device();
-        __syncwarp();
-      }
-    } else {
-      const float mu = params.mu != nullptr ? params.mu[lane_row()] : 0.0F;
-      stats_ = std::uint64_t{__float_as_uint(params.rsigma[lane_row()])} << 32 | __float_as_uint(mu);
-    }
+      : Base(params, target, tile), params_(params) {}
+
+  // For statistics that other blocks of this launch publish: an early look, and the wait.
+  __device__ __forceinline__ void peek() { stats_ = load_relaxed(params_.published + lane_row()); }
+  __device__ __forceinline__ void await() {
+    while (__any_sync(kAllLanes, stats_ == ~std::uint64_t{0})) peek();
   }
 
   __device__ __forceinline__ void prepare() {
+    if (params_.published == nullptr) {
+      const float mu = params_.mu != nullptr ? params_.mu[lane_row()] : 0.0F;
+      stats_ = std::uint64_t{__float_as_uint(params_.rsigma[lane_row()])} << 32 | __float_as_uint(mu);
+    }
     affine_ =
         load_affine<Access::kAligned>(params_.weights, this->tile_.patch_col(), this->tile_.patch_cols());
-    if (params_.published != nullptr) await_statistics();
   }
 
-  __device__ __forceinline__ Vec values(int r, const typename Base::Fragment& raw) const {
-    const int owner = patch_y() % 2 * kPatchRows + r;
-    const float mu = __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_), owner));
-    const float rsigma =
-        __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_ >> 32), owner));
-    return this->tile_.clipped(r, affine_.apply(Base::values(r, raw), mu, rsigma));
+  template <class Body>
+  __device__ __forceinline__ void specialize(Body&& body) const {
+    const auto values = [&](int r, const typename Base::Fragment& raw) {
+      const float mu =
+          __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_), r, kLanesAcross));
+      const float rsigma =
+          __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_ >> 32), r, kLanesAcross));
+      const Vec x = this->x_.decode(raw);
+      return make_vec(
+          [&](int k) { return numerics::norm_output(x[k], mu, rsigma, affine_.g[k], affine_.beta[k]); });
+    };
+    if (Access::kAligned && this->tile_.whole()) {
+      body(values);
+    } else {
+      body([&](int r, const typename Base::Fragment& raw) { return this->tile_.clipped(r, values(r, raw)); });
+    }
   }
 
  private:
   __device__ __forceinline__ std::int64_t lane_row() const {
-    const int row = static_cast<int>(threadIdx.x / 32 * 16 + threadIdx.x % 16);
-    return this->tile_.row0() + min(row, this->tile_.rows - 1);
-  }
-
-  __device__ __forceinline__ void await_statistics() {
-    while (__any_sync(kAllLanes, stats_ == ~std::uint64_t{0})) {
-      __nanosleep(100);
-      stats_ = load_relaxed(params_.published + lane_row());
-    }
+    return this->tile_.row0() + min(patch_y() * kPatchRows + patch_x() % kPatchRows, this->tile_.rows - 1);
   }
 
   const SourceParams& params_;
-  std::uint64_t stats_;  // The bits of a RowStats.
+  std::uint64_t stats_ = ~std::uint64_t{0};  // The bits of a RowStats.
   Affine affine_;
 };
 
@@ -232,9 +296,12 @@ class TileSource<Dequantized, Access> : public TileSource<Values, Access> {
     });
   }
 
-  __device__ __forceinline__ Vec values(int r, const Fragment& raw) const {
-    const Vec q = Base::values(r, raw.data);
-    return make_vec([&](int k) { return q[k] * raw.scale * columns_[k]; });
+  template <class Body>
+  __device__ __forceinline__ void specialize(Body&& body) const {
+    body([&](int r, const Fragment& raw) {
+      const Vec q = this->x_.decode(raw.data);
+      return this->tile_.clipped(r, make_vec([&](int k) { return q[k] * raw.scale * columns_[k]; }));
+    });
   }
 
  private:

@@ -55,34 +55,32 @@ class ByteRows {
   Words<2> rows_[4];
 };
 
-// After a barrier: 16 lanes store each 128 bytes of a line. `out` may have any alignment.
-__device__ __forceinline__ void drain(const Tile& tile, const Out& out, int size, CachePolicy policy) {
+// After a barrier: writes the lines out. `out` may have any alignment.
+__device__ __forceinline__ void drain(const Tile& tile, const Out& out, int size) {
   constexpr int kLinesAtOnce = kTileThreads / kLanesAcross;
   const int line_bytes = tile.rows * size;
-  const bool aligned = ((reinterpret_cast<std::uintptr_t>(out.data) | out.pitch | line_bytes) & 7) == 0;
-  char* const first = out.data + (tile.col0() + patch_y()) * out.pitch + tile.row0() * size;
+  char* const first = out.data + tile.col0() * out.pitch + tile.row0() * size;
+  const auto line_of = [&](int line) {
+    return SharedRun{dynamic_shared() + line * kTile * size, line & ~7, line < tile.cols ? line_bytes : 0};
+  };
+  if (((reinterpret_cast<std::uintptr_t>(out.data) | out.pitch | line_bytes) & 7) != 0) {
+#pragma unroll 2
+    for (int line = patch_y(); line < tile.cols; line += kLinesAtOnce) {
+      store_sectors<kLanesAcross>(first + line * out.pitch, line_of(line));
+    }
+#pragma unroll 4
+    for (int line = threadIdx.x / 32; line < tile.cols; line += kTileWarps) {
+      store_ends<32>(first + line * out.pitch, line_of(line));
+    }
+    return;
+  }
 #pragma unroll 1
-  for (int part = 0; part < size; ++part) {
-    const int offset = part * 128 + patch_x() * 8;
-    const auto read = [&](int line) {
-      const uint2 unit =
-          *reinterpret_cast<const uint2*>(dynamic_shared() + line * kTile * size + (offset ^ (line & ~7)));
-      return Words<2>{unit.x, unit.y};
-    };
-    if (aligned) {
+  for (int offset = patch_x() * 8; offset < line_bytes; offset += 128) {
+    char* to = first + patch_y() * out.pitch + offset;
 #pragma unroll
-      for (int i = 0; i < kTile; i += kLinesAtOnce) {
-        const int line = patch_y() + i;
-        store_global<2>(first + i * out.pitch + offset, read(line).w, line < tile.cols && offset < line_bytes,
-                        policy);
-      }
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < kTile; i += kLinesAtOnce) {
-        const int line = patch_y() + i;
-        store_shifted(first + i * out.pitch + offset, read(line),
-                      line < tile.cols ? line_bytes - offset : kNoRow, run_lane(kLanesAcross));
-      }
+    for (int i = 0; i < kTile; i += kLinesAtOnce) {
+      const int line = patch_y() + i;
+      store_global<2>(to + i * out.pitch, line_of(line).unit(offset).w, line < tile.cols, streaming());
     }
   }
 }

@@ -5,86 +5,104 @@
 
 namespace fuse8::cuda {
 
-// A lane's place among the neighbouring lanes that write one contiguous run.
-struct RunLane {
-  bool first;
-  bool last;
+// The `count` of a vector in a row that lies outside the matrix: negative for every lane that shares the row.
+inline constexpr int kNoRow = -32 * kVec;
+
+// A run of bytes in shared memory, bound for any address. Byte b is at `base + (b ^ swizzle)`.
+struct SharedRun {
+  const char* base;
+  int swizzle;
+  int bytes;
+
+  __device__ __forceinline__ Words<2> unit(int offset) const {
+    const uint2 words = *reinterpret_cast<const uint2*>(base + (offset ^ swizzle));
+    return {words.x, words.y};
+  }
 };
 
-// `length` is a power of two, up to 32.
-__device__ __forceinline__ RunLane run_lane(int length) {
-  const int lane = static_cast<int>(threadIdx.x) & (length - 1);
-  return {lane == 0, lane == length - 1};
-}
+// L2 is several times slower on a write that covers part of a 32-byte sector. So a run leaves as whole
+// sectors, and its two ends as one byte for each lane, which is one request for each end.
+struct SectorSplit {
+  int head;
+  int body;
 
-// Bytes [from, to) of an aligned 8-byte word, in the fewest aligned pieces.
-__device__ __forceinline__ void store_part(char* base, std::uint64_t word, int from, int to) {
+  __device__ __forceinline__ SectorSplit(const char* to, int bytes)
+      : head(-static_cast<int>(reinterpret_cast<std::uintptr_t>(to)) & 31),
+        body(max(bytes - head, 0) & ~31) {}
+};
+
+template <int kLanes>
+__device__ __forceinline__ void store_sectors(char* to, const SharedRun& run) {
+  const SectorSplit split(to, run.bytes);
+  const int shift = split.head & 7;
 #pragma unroll 1
-  while (from < to) {
-    const auto piece = static_cast<std::uint32_t>(word >> (8 * from));
-    if (from % 4 == 0 && to - from >= 4) {
-      *reinterpret_cast<std::uint32_t*>(base + from) = piece;
-      from += 4;
-    } else if (from % 2 == 0 && to - from >= 2) {
-      *reinterpret_cast<std::uint16_t*>(base + from) = static_cast<std::uint16_t>(piece);
-      from += 2;
-    } else {
-      base[from++] = static_cast<char>(piece);
-    }
+  for (int offset = split.head + 8 * (threadIdx.x % kLanes); offset < split.head + split.body;
+       offset += 8 * kLanes) {
+    const Words<2> low = run.unit(offset - shift);
+    const Words<2> high = run.unit((offset + 7) & ~7);
+    const bool far = shift >= 4;
+    const std::uint32_t middle = far ? high.w[0] : low.w[1];
+    const std::uint32_t words[] = {__funnelshift_r(far ? low.w[1] : low.w[0], middle, 8 * shift),
+                                   __funnelshift_r(middle, far ? high.w[1] : high.w[0], 8 * shift)};
+    store_global<2>(to + offset, words, true, streaming());
   }
 }
 
-// Writes a run at any address with aligned 8-byte stores: each lane shifts in the last bytes of the lane
-// before it. `room` counts the bytes from this lane's `p` to the end of the row, and is negative beyond it.
-// The whole warp must call it.
-template <int N>
-__device__ __noinline__ void store_shifted(char* p, Words<N> data, int room, RunLane lane) {
-  constexpr int kUnits = N / 2;
-  const auto unit = [&](int u) { return std::uint64_t{data.w[2 * u + 1]} << 32 | data.w[2 * u]; };
-  const int shift = static_cast<int>(reinterpret_cast<std::uintptr_t>(p)) & 7;
-  std::uint64_t before = __shfl_up_sync(kAllLanes, unit(kUnits - 1), 1);
+template <int kLanes>
+__device__ __forceinline__ void store_ends(char* to, const SharedRun& run) {
+  const SectorSplit split(to, run.bytes);
+#pragma unroll 1
+  for (int n = threadIdx.x % kLanes; n < run.bytes - split.body; n += kLanes) {
+    const int offset = n < split.head ? n : n + split.body;
+    to[offset] = run.base[offset ^ run.swizzle];
+  }
+}
+
+// The slots come after any stage in dynamic shared memory, so the kernel finds them from its end.
+__device__ __forceinline__ char* shift_slot() {
+  unsigned size;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(size));
+  return dynamic_shared() + size - (blockDim.x * blockDim.y - thread_in_block()) * kShiftBytes;
+}
+
+// `kLanes` neighbouring lanes store neighbouring vectors, and `count` is the number of elements from `p` to
+// the end of the row. If not `kAligned`, the whole warp must call it, and the launch needs kShiftBytes for
+// each thread.
+template <bool kAligned, int kLanes, int N>
+__device__ __forceinline__ void store_words(char* p, const Words<N>& data, int count,
+                                            CachePolicy policy = streaming()) {
+  if constexpr (kAligned) {
 #pragma unroll
-  for (int u = 0; u <= kUnits; ++u) {
-    const std::uint64_t own = u < kUnits ? unit(u) : 0;
-    const std::uint64_t word = (before >> 8 >> (56 - 8 * shift)) | own << (8 * shift);
-    const int from = u == 0 && lane.first ? shift : 0;
-    const int to = min(u < kUnits ? 8 : lane.last ? shift : 0, room + shift - 8 * u);
-    char* base = p - shift + 8 * u;
-    if (from == 0 && to == 8) {
-      *reinterpret_cast<std::uint64_t*>(base) = word;
-    } else {
-      store_part(base, word, from, to);
+    for (int k = 0; k < N; k += 4) store_global<(N < 4 ? N : 4)>(p + 4 * k, data.w + k, count > 0, policy);
+  } else if constexpr (N == 8) {
+#pragma unroll
+    for (int k = 0; k < kVec; ++k) {
+      if (k < count) reinterpret_cast<std::uint32_t*>(p)[k] = data.w[k];
     }
-    before = own;
-  }
-}
-
-// The `count` of a vector in a row that lies outside the matrix: far enough out that no neighbour's bytes
-// count.
-inline constexpr int kNoRow = -kVec;
-
-// `count` is the number of elements from `p` to the end of the row.
-template <bool kAligned, int N>
-__device__ __forceinline__ void store_words(char* p, const Words<N>& data, int count, RunLane lane,
-                                            CachePolicy policy) {
-  if constexpr (!kAligned) {
-    store_shifted(p, data, count * (N / 2), lane);
-  } else if constexpr (N == 2) {
-    store_global<2>(p, data.w, count > 0, policy);
   } else {
-#pragma unroll
-    for (int k = 0; k < N; k += 4) store_global<4>(p + 4 * k, data.w + k, count > 0, policy);
+    const int lane = threadIdx.x % kLanes;
+    char* const shared = shift_slot() - lane * kShiftBytes;
+    if constexpr (N == 2) {
+      reinterpret_cast<uint2*>(shared)[lane] = {data.w[0], data.w[1]};
+    } else {
+      reinterpret_cast<uint4*>(shared)[lane] = {data.w[0], data.w[1], data.w[2], data.w[3]};
+    }
+    __syncwarp();
+    const SharedRun run{shared, 0, min(count + lane * kVec, kLanes * kVec) * (N / 2)};
+    store_sectors<kLanes>(p - lane * 4 * N, run);
+    store_ends<kLanes>(p - lane * 4 * N, run);
+    __syncwarp();
   }
 }
 
 // Rounds to F32, F16 or BF16, and stores.
-template <bool kAligned>
-__device__ __forceinline__ void store_floats(DType dtype, char* p, const Vec& x, int count, RunLane lane,
-                                             CachePolicy policy) {
+template <bool kAligned, int kLanes>
+__device__ __forceinline__ void store_floats(DType dtype, char* p, const Vec& x, int count,
+                                             CachePolicy policy = streaming()) {
   if (dtype == DType::F32) {
-    store_words<kAligned>(p, pack<4>(dtype, x), count, lane, policy);
+    store_words<kAligned, kLanes>(p, pack<4>(dtype, x), count, policy);
   } else {
-    store_words<kAligned>(p, pack<2>(dtype, x), count, lane, policy);
+    store_words<kAligned, kLanes>(p, pack<2>(dtype, x), count, policy);
   }
 }
 

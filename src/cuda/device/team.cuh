@@ -1,31 +1,24 @@
-// The threads that share a row, and their sums.
+// The threads that share a row in norm backward, and their sums. threadIdx.y is the team, threadIdx.x the
+// rank in it.
 //
-// Thread t of a team of T takes the row's vectors t, t + T, ... and adds them up in that order. The threads'
-// sums then meet in a butterfly within each warp, and in order across warps. T follows from the width and
-// dtype alone, so a row gives the same bits in every kernel, batch and alignment.
+// Each warp takes a contiguous stretch of the row, and a thread adds up its vectors in order. The threads'
+// sums then meet in a butterfly within each warp, and in order across warps. The team's size follows from the
+// width and dtype alone, so a row gives the same bits in every kernel, batch and alignment.
 #pragma once
 
 #include "cuda/device/store.cuh"
 
 namespace fuse8::cuda {
 
-// A team is half a warp, or whole warps. With `kOwnBarrier` teams drift apart, so that one computes while
-// another waits for memory; that takes all of a block's 16 barriers, so it suits one large block for each SM.
-template <bool kOwnBarrier>
+// A team is half a warp, or whole warps. Each has a barrier of its own, so that teams drift apart and one
+// computes while another waits for memory.
 class Team {
  public:
-  __device__ __forceinline__ explicit Team(int threads)
-      : size(threads),
-        index(static_cast<int>(threadIdx.x) / threads),
-        rank(static_cast<int>(threadIdx.x) - index * threads) {}
-
-  __device__ __forceinline__ int per_block() const { return static_cast<int>(blockDim.x) / size; }
-  // The column of this thread's vector number `v`.
-  __device__ __forceinline__ int col(int v) const { return (v * size + rank) * kVec; }
-  __device__ __forceinline__ int vectors_each(int cols) const {
-    return (cols + size * kVec - 1) / (size * kVec);
+  __device__ __forceinline__ int per_block() const { return static_cast<int>(blockDim.y); }
+  // The column of this thread's vector number `v`, when each takes `held` in a round.
+  __device__ __forceinline__ int col(int v, int held) const {
+    return (rank / 32 * 32 * held + rank % 32) * kVec + v * 32 * kVec;
   }
-  __device__ __forceinline__ RunLane lane() const { return run_lane(size == 16 ? 16 : 32); }
 
   // Replaces each value by its sum over the team. With `kWithinWarp` the size must be at most 32.
   template <bool kWithinWarp, int N>
@@ -41,9 +34,9 @@ class Team {
     }
   }
 
-  const int size;
-  const int index;
-  const int rank;
+  const int size = static_cast<int>(blockDim.x);
+  const int index = static_cast<int>(threadIdx.y);
+  const int rank = static_cast<int>(threadIdx.x);
 
  private:
   template <int N>
@@ -54,13 +47,9 @@ class Team {
     turn_ ^= 1;
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
-      for (int n = 0; n < N; ++n) of_warp[threadIdx.x / 32][n] = values[n];
+      for (int n = 0; n < N; ++n) of_warp[thread_in_block() / 32][n] = values[n];
     }
-    if constexpr (kOwnBarrier) {
-      named_barrier(1 + index, size);
-    } else {
-      __syncthreads();
-    }
+    named_barrier(1 + index, size);
     const int warps = size / 32;
 #pragma unroll
     for (int n = 0; n < N; ++n) values[n] = 0.0F;

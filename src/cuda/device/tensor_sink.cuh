@@ -25,6 +25,32 @@ __device__ __forceinline__ Words<2> scaled_fp8(DType dtype, const Vec& x, float 
   return pack<1>(dtype, make_vec([&](int k) { return x[k] * scale; }));
 }
 
+// Stores a thread's patch untransposed, or nothing if the matrix is left out.
+template <bool kAligned>
+class PatchWriter {
+ public:
+  __device__ __forceinline__ PatchWriter(const Tile& tile, const Out& out, int size)
+      : out_(out),
+        patch_(tile.patch_in(out, size)),
+        cols_(tile.patch_cols()),
+        rows_(out.data != nullptr && (!kAligned || cols_ > 0) ? tile.patch_rows() : 0) {}
+
+  template <int N>
+  __device__ __forceinline__ void store(int r, const Words<N>& row) const {
+    if (!kAligned && out_.data == nullptr) return;
+    store_words<kAligned, kLanesAcross>(patch_ + r * out_.pitch, row,
+                                        r >= rows_ ? kNoRow
+                                        : kAligned ? kVec
+                                                   : cols_);
+  }
+
+ private:
+  const Out& out_;
+  char* patch_;
+  int cols_;
+  int rows_;
+};
+
 template <bool kAligned, bool kFp8>
 class TensorSink {
  public:
@@ -37,9 +63,8 @@ class TensorSink {
       : format_(format),
         target_(target),
         tile_(tile),
-        policy_(cache_policy(format.evict)),
-        rowwise_(tile.patch_in(target.rowwise, element_size())),
-        scale_(tensor_scale(format, target)) {}
+        rowwise_(tile, target.rowwise, element_size()),
+        scale_(kFp8 ? tensor_scale(format, target) : 1.0F) {}
 
   // `phase` is r % 4, and must be a constant.
   __device__ __forceinline__ void put(int r, int phase, const Vec& x) {
@@ -47,14 +72,14 @@ class TensorSink {
     const bool transposed = target_.columnwise.data != nullptr;
     if constexpr (kFp8) {
       const Words<2> bytes = scaled_fp8(format_.dtype, x, scale_);
-      store_row(r, bytes);
+      rowwise_.store(r, bytes);
       bytes_.put(r, phase, bytes, transposed);
     } else if (format_.dtype == DType::F32) {
-      store_row(r, pack<4>(DType::F32, x));
+      rowwise_.store(r, pack<4>(DType::F32, x));
       if (transposed) stage::put_row(r, pack<4>(DType::F32, x));
     } else {
       const Words<4> halves = pack<2>(format_.dtype, x);
-      store_row(r, halves);
+      rowwise_.store(r, halves);
       if (transposed) stage::put_row(r, halves);
     }
   }
@@ -63,25 +88,17 @@ class TensorSink {
   __device__ __forceinline__ void finish() {
     BlockAmax::post(amax_);
     __syncthreads();
-    if (target_.columnwise.data != nullptr) stage::drain(tile_, target_.columnwise, element_size(), policy_);
+    if (target_.columnwise.data != nullptr) stage::drain(tile_, target_.columnwise, element_size());
     BlockAmax::commit(format_, target_);
   }
 
  private:
   __device__ __forceinline__ int element_size() const { return kFp8 ? 1 : size_of(format_.dtype); }
 
-  template <int N>
-  __device__ __forceinline__ void store_row(int r, const Words<N>& row) const {
-    if (target_.rowwise.data == nullptr) return;
-    store_words<kAligned>(rowwise_ + r * target_.rowwise.pitch, row, tile_.count(r), run_lane(kLanesAcross),
-                          policy_);
-  }
-
   const SinkFormat& format_;
   const SinkTarget& target_;
   const Tile& tile_;
-  CachePolicy policy_;
-  char* rowwise_;
+  PatchWriter<kAligned> rowwise_;
   float scale_;
   float amax_ = 0.0F;
   stage::ByteRows bytes_{};

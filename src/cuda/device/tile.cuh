@@ -37,9 +37,8 @@ struct Tile {
   __device__ __forceinline__ std::int64_t patch_row() const { return row0() + patch_y() * kPatchRows; }
   __device__ __forceinline__ std::int64_t patch_col() const { return col0() + patch_x() * kVec; }
   __device__ __forceinline__ int patch_cols() const { return cols - patch_x() * kVec; }
-  __device__ __forceinline__ int count(int r) const {
-    return r < rows - patch_y() * kPatchRows ? patch_cols() : kNoRow;
-  }
+  __device__ __forceinline__ int patch_rows() const { return rows - patch_y() * kPatchRows; }
+  __device__ __forceinline__ int count(int r) const { return r < patch_rows() ? patch_cols() : kNoRow; }
 
   // For a source whose formula does not turn the zeros outside the matrix into zeros.
   __device__ __forceinline__ Vec clipped(int r, const Vec& x) const {
@@ -54,27 +53,25 @@ struct Tile {
   }
 };
 
+__device__ __forceinline__ std::uint32_t tile_count(const TileGrid& grid) {
+  return grid.down * grid.across.value;
+}
+
 __device__ __forceinline__ Tile tile_at(const TileGrid& grid, std::uint32_t index, std::int64_t rows,
                                         std::int64_t cols) {
-  std::uint32_t y = index / grid.across;
-  std::uint32_t x = index - y * grid.across;
-  if (grid.band > 1) {
-    const std::uint32_t top = y - y % grid.band;
-    const std::uint32_t height = min(grid.band, grid.down - top);
-    const std::uint32_t within = index - top * grid.across;
-    x = within / height;
-    y = top + within - x * height;
-  }
-  if (grid.pair_halves) x = x / 2 + (x % 2) * ((grid.across + 1) / 2);
-  return {y, x, rows, cols};
+  if (grid.backwards) index = tile_count(grid) - 1 - index;
+  const std::uint32_t y = index / grid.across;
+  const std::uint32_t x = index - y * grid.across.value;
+  return {y, grid.pair_halves ? x / 2 + (x % 2) * ((grid.across.value + 1) / 2) : x, rows, cols};
 }
 
 // Calls `body(index)` for this block's share of `count` work items: one, unless the SM budget caps the grid.
+// It stops when `body` returns false.
 template <class Body>
 __device__ __forceinline__ void for_each_item(std::uint32_t count, Body&& body) {
 #pragma unroll 1
   for (std::uint32_t index = blockIdx.x;;) {
-    body(index);
+    if (!body(index)) return;
     index += gridDim.x;
     if (index >= count) return;
     __syncthreads();  // The next item reuses the shared memory.

@@ -17,96 +17,140 @@
 namespace fuse8::cuda {
 
 template <class Source, SinkKind kSink>
-struct TileEngine {
+class TileEngine {
   static constexpr bool kBlockwise = kSink == SinkKind::Block;
   using Sink = std::conditional_t<kBlockwise, BlockSink<Source::kAligned>,
                                   TensorSink<Source::kAligned, kSink == SinkKind::Fp8>>;
 
-  // Rows loaded at once: at most 48 registers of them.
-  static constexpr int kStep = Source::kRegisters <= 6 ? 8 : Source::kRegisters <= 12 ? 4 : 2;
+  // Rows loaded at once: as many as fit in 48 registers, or in 64 where a block scaling needs that many
+  // anyway.
+  static constexpr int kLoadRegisters = kBlockwise && Source::kAligned ? 64 : 48;
+  static constexpr int kStep = 8 * Source::kRegisters <= kLoadRegisters   ? 8
+                               : 4 * Source::kRegisters <= kLoadRegisters ? 4
+                                                                          : 2;
   // Between a block scaling's two passes, a thread keeps either its packed input or 64 floats.
-  static constexpr bool kKeepsInput = Source::kCheap && kStep == kPatchRows;
+  static constexpr bool kKeepsInput = Source::kCheap && Source::kRegisters <= 4;
+
+ public:
   // Blocks for each SM, which caps a thread at 128, 80 or 64 registers.
   static constexpr int kBlocks =
-      !Source::kAligned ? 2
-      : kBlockwise      ? (kKeepsInput ? 3 : 2)
+      kBlockwise          ? (kKeepsInput ? 3 : 2)
+      : !Source::kAligned ? (Source::kRegisters <= 8 ? 3 : 2)
       : kSink == SinkKind::Fp8 && kStep * Source::kRegisters + Source::kExtraRegisters <= 32 ? 4
                                                                                              : 3;
 
-  // `make_source` is called only for a tile with elements.
-  template <class MakeSource, class Sums>
-  static __device__ __forceinline__ void run(const Tile& tile, const SinkFormat& format,
-                                             const SinkTarget& target, Sums sums, MakeSource&& make_source) {
-    if (!tile.empty()) {
-      Source source = make_source();
-      Sink sink(format, target, tile);
-      if constexpr (kBlockwise) {
-        measure_then_store(source, sink, sums, format.intermediate);
-      } else {
-        stream(source, sink, sums);
-      }
-      sink.finish();
-      sums.commit(tile, target.cols);
+  __device__ __forceinline__ TileEngine(Source& source, const Tile& tile, const SinkFormat& format,
+                                        const SinkTarget& target)
+      : source_(source), tile_(tile), format_(format), target_(target) {}
+
+  // One whole work item. Returns false when the noop flag is set.
+  template <class Sums>
+  __device__ __forceinline__ bool run(const Start& start, bool early, Sums sums) {
+    if (early) source_.prefetch();
+    if (!await_predecessor(start.noop)) return false;
+    if (tile_.empty()) {
+      Sink::write_header(format_, target_);
+    } else {
+      load(0);
+      finish(sums);
     }
-    if (tile.first()) Sink::write_header(format, target);
+    return true;
   }
 
- private:
-  using Fragment = typename Source::Fragment;
-
-  static __device__ __forceinline__ void load_step(Source& source, int first, Fragment (&raw)[kStep]) {
+  // The halves of `run`, for a kernel that has other work while the first loads are in flight.
+  __device__ __forceinline__ void load(int first) {
 #pragma unroll
-    for (int i = 0; i < kStep; ++i) raw[i] = source.load(first + i);
-    if (first == 0) source.prepare();
+    for (int i = 0; i < kStep; ++i) raw_[i] = source_.load(first + i);
   }
 
   template <class Sums>
-  static __device__ __forceinline__ void stream(Source& source, Sink& sink, Sums& sums) {
+  __device__ __forceinline__ void finish(Sums sums) {
+    Sink sink(format_, target_, tile_);
+    source_.prepare();
+    if constexpr (kBlockwise) {
+      measure_then_store(sink, sums);
+    } else {
+      stream(sink, sums);
+    }
+    sink.finish();
+    sums.commit(tile_, target_.cols);
+    if (tile_.first()) Sink::write_header(format_, target_);
+  }
+
+ private:
+  // Calls `take(i, values)` for the rows that are loaded.
+  template <class Take>
+  __device__ __forceinline__ void each_row(int first, Take&& take) {
+    source_.specialize([&](auto&& values) {
+#pragma unroll
+      for (int i = 0; i < kStep; ++i) take(i, values(first + i, raw_[i]));
+    });
+  }
+
+  template <class Sums>
+  __device__ __forceinline__ void stream(Sink& sink, Sums& sums) {
     // The sink transposes four rows at a time; beyond that, a real loop keeps the code small.
     constexpr int kUnrolled = kStep < 4 ? 4 : kStep;
 #pragma unroll 1
     for (int base = 0; base < kPatchRows; base += kUnrolled) {
 #pragma unroll
       for (int step = 0; step < kUnrolled; step += kStep) {
-        Fragment raw[kStep];
-        load_step(source, base + step, raw);
-#pragma unroll
-        for (int i = 0; i < kStep; ++i) {
-          const Vec x = source.values(base + step + i, raw[i]);
+        each_row(base + step, [&](int i, const Vec& x) {
           sums.add(x);
           sink.put(base + step + i, (step + i) % 4, x);
-        }
+        });
+        if (base + step + kStep < kPatchRows) load(base + step + kStep);
       }
     }
     sums.post();
   }
 
   template <class Sums>
-  static __device__ __forceinline__ void measure_then_store(Source& source, Sink& sink, Sums& sums,
-                                                            DType intermediate) {
-    Fragment raw[kStep];
+  __device__ __forceinline__ void measure_then_store(Sink& sink, Sums& sums) {
     Vec kept[kPatchRows];
+    const auto measure = [&](int r, const Vec& x) {
+      sums.add(x);
+      sink.measure(r, x);
+    };
 #pragma unroll
     for (int step = 0; step < kPatchRows; step += kStep) {
-      load_step(source, step, raw);
+      each_row(step, [&](int i, const Vec& x) {
+        kept[step + i] = x;
+        if constexpr (kKeepsInput) measure(step + i, x);
+      });
+      if (step + kStep < kPatchRows) load(step + kStep);
+    }
+    if constexpr (!kKeepsInput) {
 #pragma unroll
-      for (int r = step; r < step + kStep; ++r) {
-        kept[r] = source.values(r, raw[r - step]);
-        sums.add(kept[r]);
-        sink.measure(r, kept[r]);
-      }
+      for (int r = 0; r < kPatchRows; ++r) measure(r, kept[r]);
     }
     sums.post();
     sink.choose_scales();
-#pragma unroll
-    for (int r = 0; r < kPatchRows; ++r) {
-      if constexpr (kKeepsInput) {
-        forget_origin(raw[r]);
-        kept[r] = source.values(r, raw[r]);
-      }
-      sink.put(r, Source::kCheap ? kept[r] : round_to(intermediate, kept[r]));
+    if constexpr (kKeepsInput) {
+      source_.specialize([&](auto&& values) {
+        sink.store([&](int r) {
+          forget_origin(raw_[r]);
+          return values(r, raw_[r]);
+        });
+      });
+    } else {
+      if (Source::kActivation && format_.intermediate == DType::BF16) round_all<DType::BF16>(kept);
+      if (Source::kActivation && format_.intermediate == DType::F16) round_all<DType::F16>(kept);
+      sink.store([&](int r) { return kept[r]; });
     }
   }
+
+  template <DType kType>
+  static __device__ __forceinline__ void round_all(Vec (&rows)[kPatchRows]) {
+#pragma unroll
+    for (Vec& row : rows) row = round_to(kType, row);
+  }
+
+  Source& source_;
+  const Tile& tile_;
+  const SinkFormat& format_;
+  const SinkTarget& target_;
+  typename Source::Fragment raw_[kStep];
 };
 
 // Calls `pick` with the kind as a constant.

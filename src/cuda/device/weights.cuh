@@ -7,51 +7,75 @@
 
 namespace fuse8::cuda {
 
+// Both are 0 beyond the row, so the output is too.
 struct Affine {
   Vec g;
   Vec beta;
-
-  __device__ __forceinline__ Vec apply(const Vec& x, float mu, float rsigma) const {
-    return make_vec([&](int k) { return numerics::norm_output(x[k], mu, rsigma, g[k], beta[k]); });
-  }
 };
 
-// The vector at column `col`, with `count` as in Place. A missing beta reads as 0.
+template <DType kType, bool kAligned>
+__device__ __forceinline__ Vec load_weight(const In& weight, std::int64_t col, int count) {
+  constexpr int kSize = size_of(kType);
+  const Place at{weight.data + col * kSize, count, weight.end};
+  if constexpr (!kAligned) {
+    // Even beside unaligned rows the weights are mostly aligned, and only the last vector is short.
+    if (reinterpret_cast<std::uintptr_t>(weight.data) % 16 != 0 || (count > 0 && count < kVec)) {
+      const Words<8> codes = gather<kSize>(at.p, count, kVec, 0);
+      return unpack(kType, reinterpret_cast<const Words<2 * kSize>&>(codes));
+    }
+  }
+  if constexpr (kSize == 2) {
+    return unpack(kType, load_cached<4>(at.p, count > 0));
+  } else {
+    return unpack(kType, AlignedReader<4>::load(at, {}));
+  }
+}
+
+// Calls `body(load)`, where `load(col, count)` gives the Affine of one vector. All choices are made once, out
+// here, so that the body's loads can be in flight together.
+template <bool kAligned, class Body>
+__device__ __forceinline__ void visit_weights(const Weights& weights, Body&& body) {
+  const auto with_type = [&](auto type) {
+    constexpr DType kType = decltype(type)::value;
+    const auto gamma = [&](std::int64_t col, int count) {
+      return load_weight<kType, kAligned>(weights.gamma, col, count);
+    };
+    const auto beta = [&](std::int64_t col, int count) {
+      return load_weight<kType, kAligned>(weights.beta, col, count);
+    };
+    const bool has_beta = weights.beta.data != nullptr;
+    if (weights.mode != GammaMode::Plain) {
+      body([&](std::int64_t col, int count) {
+        const Vec stored = gamma(col, count);
+        const Vec g = make_vec([&](int k) { return stored[k] + ((kAligned ? 0 : k) < count ? 1.0F : 0.0F); });
+        return Affine{weights.mode == GammaMode::ZeroCenteredRounded ? round_to(kType, g) : g,
+                      beta(col, has_beta ? count : 0)};
+      });
+    } else if (has_beta) {
+      body([&](std::int64_t col, int count) { return Affine{gamma(col, count), beta(col, count)}; });
+    } else {
+      body([&](std::int64_t col, int count) { return Affine{gamma(col, count), {}}; });
+    }
+  };
+  if (weights.dtype == DType::BF16) {
+    with_type(std::integral_constant<DType, DType::BF16>{});
+  } else if (weights.dtype == DType::F32) {
+    with_type(std::integral_constant<DType, DType::F32>{});
+  } else {
+    with_type(std::integral_constant<DType, DType::F16>{});
+  }
+}
+
+// The vector at column `col`, with `count` as in Place.
 template <bool kAligned>
 __device__ __forceinline__ Affine load_affine(const Weights& weights, std::int64_t col, int count) {
-  const DType dtype = weights.dtype;
-  const std::int64_t offset = col * size_of(dtype);
-  const Place gamma{weights.gamma.data + offset, count, weights.gamma.end};
-  const Place beta{weights.beta.data + offset, weights.beta.data != nullptr ? count : 0, weights.beta.end};
   Affine out;
-  const auto fetch = [&](auto&& load, auto&& decode) {
-    const auto raw_gamma = load(gamma);
-    const auto raw_beta = load(beta);
-    out = {decode(raw_gamma), decode(raw_beta)};
-  };
-  const auto load_halves = [](const Place& at) { return load_cached<4>(at.p, at.count > 0); };
-  if constexpr (!kAligned) {
-    fetch([&](const Place& at) { return Loose::load(dtype, at, {}); },
-          [&](const Covering& raw) { return Loose::decode(dtype, raw); });
-  } else if (dtype == DType::BF16) {
-    fetch(load_halves, [](const Words<4>& raw) { return unpack(DType::BF16, raw); });
-  } else if (dtype == DType::F16) {
-    fetch(load_halves, [](const Words<4>& raw) { return unpack(DType::F16, raw); });
-  } else {
-    fetch([](const Place& at) { return AlignedReader<4>::load(at, {}); },
-          [](const Words<8>& raw) { return unpack(DType::F32, raw); });
-  }
-  if (weights.mode != GammaMode::Plain) {
-    out.g =
-        make_vec([&](int k) { return numerics::effective_gamma(out.g[k], GammaMode::ZeroCentered, dtype); });
-    if (weights.mode == GammaMode::ZeroCenteredRounded) out.g = round_to(dtype, out.g);
-  }
+  visit_weights<kAligned>(weights, [&](auto&& load) { out = load(col, count); });
   return out;
 }
 
-template <bool kAligned>
-__device__ __forceinline__ Vec load_gamma(const Weights& weights, std::int64_t col, int count) {
-  return load_affine<kAligned>({weights.gamma, {}, weights.dtype, weights.mode}, col, count).g;
+__device__ __forceinline__ Weights gamma_only(const Weights& weights) {
+  return {weights.gamma, {}, weights.dtype, weights.mode};
 }
 
 }  // namespace fuse8::cuda

@@ -18,7 +18,7 @@ __device__ __forceinline__ int owner_of_tile(const ListParams<kCapacity>& params
 template <class Source, SinkKind kSink, int kCapacity>
 __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
     quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
-  if (!begin_kernel(params.noop)) return;
+  admit_successor();
   for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
     const int owner = owner_of_tile(params, index);
     const auto& tensor = params.tensors[owner];
@@ -28,8 +28,9 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
     const Tile tile(within / across, within % across, target.rows, target.cols);
     const In x{tensor.x, tensor.pitch,
                tensor.x + (target.rows - 1) * tensor.pitch + target.cols * size_of(params.dtype)};
-    TileEngine<Source, kSink>::run(tile, params.format, target, NoSums{},
-                                   [&] { return Source(x, params.dtype, params.evict, tile); });
+    Source source(x, params.dtype, false, tile);
+    return TileEngine<Source, kSink>(source, tile, params.format, target)
+        .run(params.start, index < params.start.early_blocks, NoSums{});
   });
 }
 

@@ -22,7 +22,7 @@ class RowReader {
     return Access::decode(dtype_, raw);
   }
 
-  __device__ __forceinline__ void prefetch(const Team<true>& team, int cols) const {
+  __device__ __forceinline__ void prefetch(const Team& team, int cols) const {
     const int bytes = cols * element_size<Access>(dtype_);
 #pragma unroll 1
     for (int offset = team.rank * 64; offset < bytes; offset += team.size * 64) prefetch_l2(row_ + offset);
@@ -37,10 +37,10 @@ class RowReader {
 template <class Access>
 __global__ void __launch_bounds__(kGeneralThreads, 1)
     norm_backward_general(const __grid_constant__ NormBackwardParams params) {
-  if (!begin_kernel(params.noop)) return;
-  Team<true> team(params.team_size);
+  if (!begin_kernel(params.start.noop)) return;
+  Team team;
   const int vectors = vectors_in(params.cols);
-  const int rounds = team.vectors_each(params.cols);
+
   auto* const shared = reinterpret_cast<float4*>(dynamic_shared());
   const auto column_sums = [&](int which) {
     return params.sums_in_shared
@@ -53,9 +53,16 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
     dgamma.set(vector, {});
     dbeta.set(vector, {});
   }
+  __syncthreads();
 
-  const CachePolicy keep = cache_policy(Evict::Normal);
-  const CachePolicy last_use = cache_policy(Evict::First);
+  // The staged kernel's columns, in as many rounds as the row needs.
+  const int held = staged_vectors(Access::type(params.x_dtype));
+  const int round_bits = held == 2 ? 1 : 2;
+  const auto col_of = [&](int v) {
+    return (v >> round_bits) * team.size * held * kVec + team.col(v & (held - 1), held);
+  };
+  const CachePolicy keep = cache_policy(true);
+  const CachePolicy last_use = streaming();
   const bool has_add = params.add.data != nullptr;
   const std::int64_t stride = std::int64_t{gridDim.x} * team.per_block();
 #pragma unroll 1
@@ -63,7 +70,8 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
        first += stride) {
     const std::int64_t row = first + team.index;
     const bool has_row = row < params.rows;
-    const RowStats stats = load_stats(params, row);
+    const RowStats stats =
+        has_row ? RowStats{params.mu != nullptr ? params.mu[row] : 0.0F, params.rsigma[row]} : RowStats{};
     const RowReader<Access> x(params.x, params.x_dtype, row);
     const RowReader<Access> dz(params.dz, params.dz_dtype, row);
     const RowReader<Access> add(params.add, params.add_dtype, row);
@@ -71,11 +79,12 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
 
     float sums[2] = {};
 #pragma unroll 1
-    for (int col = team.col(0); has_row && col < params.cols; col += team.size * kVec) {
+    for (int v = 0; has_row && col_of(v) < params.cols; ++v) {
+      const int col = col_of(v);
       const int count = params.cols - col;
       const auto raw_x = x.load(col, count, keep);
       const auto raw_dz = dz.load(col, count, keep);
-      const Vec g = load_gamma<Access::kAligned>(params.weights, col, count);
+      const Vec g = load_affine<Access::kAligned>(gamma_only(params.weights), col, count).g;
       Vec sum_gamma = dgamma.get(col / kVec);
       Vec sum_beta = dbeta.get(col / kVec);
       accumulate(stats, x.decode(raw_x), dz.decode(raw_dz), g, sums[0], sums[1], sum_gamma, sum_beta);
@@ -86,22 +95,26 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
       RowReader<Access>(params.x, params.x_dtype, row + stride).prefetch(team, params.cols);
       RowReader<Access>(params.dz, params.dz_dtype, row + stride).prefetch(team, params.cols);
     }
-    team.template sum<false>(sums);
+    team.sum<false>(sums);
 
-    const RowMeans means(params, sums[0], sums[1]);
+    const RowMeans means{params.mu != nullptr ? sums[0] * params.inverse_cols : 0.0F,
+                         sums[1] * params.inverse_cols};
     const DType dx_dtype = Access::type(params.x_dtype);
 #pragma unroll 1
-    for (int v = 0; v < rounds; ++v) {
-      const int col = team.col(v);
+    for (int v = 0; col_of(v) - team.rank % 32 * kVec < params.cols; ++v) {
+      const int col = col_of(v);
       const int count = has_row ? params.cols - col : kNoRow;
       const auto raw_x = x.load(col, count, last_use);
       const auto raw_dz = dz.load(col, count, last_use);
       Vec dx = input_grad(stats, means, x.decode(raw_x), dz.decode(raw_dz),
-                          load_gamma<Access::kAligned>(params.weights, col, count));
+                          load_affine<Access::kAligned>(gamma_only(params.weights), col, count).g);
       if (has_add) dx = dx + add.decode(add.load(col, count, last_use));
-      store_floats<Access::kAligned>(dx_dtype,
-                                     params.dx.data + row * params.dx.pitch + col * size_of(dx_dtype), dx,
-                                     count, team.lane(), cache_policy(params.store_evict));
+      char* to = params.dx.data + row * params.dx.pitch + col * size_of(dx_dtype);
+      if (!Access::kAligned && team.size == 16) {
+        store_floats<false, 16>(dx_dtype, to, dx, count);
+      } else {
+        store_floats<Access::kAligned, 32>(dx_dtype, to, dx, count);
+      }
     }
   }
 

@@ -12,38 +12,62 @@
 namespace fuse8::cuda {
 namespace {
 
+// A batch of rows on its way through shared memory. Each thread has slots of its own.
 template <DType kType, int kRows, int kVectors>
 class StagedRows {
  public:
-  using Access = Packed<kType>;
-  using Raw = typename Access::Raw;
+  using Raw = typename Packed<kType>::Raw;
+  static constexpr int kStep = 32 * kVec * size_of(kType);  // Bytes between a thread's vectors.
   enum Matrix { kX, kDz, kAdd };
 
-  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team<true>& team,
-                                        uint4* memory)
-      : params_(params),
-        team_(team),
-        slots_(memory + threadIdx.x),
-        policy_(cache_policy(params.load_evict)) {}
+  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team& team, uint4* memory)
+      : params_(params), team_(team), slots_(memory + thread_in_block()) {}
 
-  __device__ __forceinline__ std::int64_t row(std::int64_t first, int i) const {
-    return first + i * team_.per_block() + team_.index;
+  // Teams take neighbouring rows, so that narrow ones still load contiguous memory. `row` is the team's
+  // first.
+  __device__ __forceinline__ std::int64_t nth(std::int64_t row, int i) const {
+    return row + i * team_.per_block();
   }
 
-  __device__ __forceinline__ void fetch(Matrix which, const In& matrix, std::int64_t first) const {
+  // Calls `visit(i, v, address, wanted)` for each of this thread's vectors.
+  template <class Visit>
+  __device__ __forceinline__ void each_vector(const In& matrix, std::int64_t row, Visit&& visit) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const char* from = matrix.data + row(first, i) * matrix.pitch;
+      const char* from = matrix.data + nth(row, i) * matrix.pitch;
+      const int cols = nth(row, i) < params_.rows ? params_.cols : 0;
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        const bool wanted = row(first, i) < params_.rows && team_.col(v) < params_.cols;
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          const char* at = wanted ? from + team_.col(v) * size_of(kType) + 16 * part : matrix.data;
-          copy_async(slot(which, i, v, part), at, wanted, policy_);
-        }
-      }
+      for (int v = 0; v < kVectors; ++v)
+        visit(i, v, from + team_.col(0, kVectors) * size_of(kType) + v * kStep,
+              team_.col(v, kVectors) < cols);
     }
+  }
+
+  __device__ __forceinline__ void prefetch(const In& matrix, std::int64_t row) const {
+    each_vector(matrix, row, [](int, int, const char* at, bool wanted) { prefetch_l2(at, wanted); });
+  }
+
+  // What lies outside the matrix arrives as zeros, and then adds nothing to any sum.
+  __device__ __forceinline__ void fetch(Matrix which, const In& matrix, std::int64_t row) const {
+    each_vector(matrix, row, [&](int i, int v, const char* at, bool wanted) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        copy_async(slot(which, i, v, part), at + 16 * part, wanted, streaming());
+    });
+  }
+
+  // Through shared memory too: as loads they would have to wait in registers, which are all taken.
+  __device__ __forceinline__ void fetch_stats(std::int64_t row, bool centered) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const bool wanted = nth(row, i) < params_.rows;
+      if (centered) copy_async(&stats_slot(i).mu, params_.mu + nth(row, i), wanted);
+      copy_async(&stats_slot(i).rsigma, params_.rsigma + nth(row, i), wanted);
+    }
+  }
+
+  __device__ __forceinline__ RowStats read_stats(int i, bool centered) const {
+    return {centered ? stats_slot(i).mu : 0.0F, stats_slot(i).rsigma};
   }
 
   __device__ __forceinline__ Raw read(Matrix which, int i, int v) const {
@@ -66,128 +90,152 @@ class StagedRows {
     return slots_ + (((which * kRows + i) * kVectors + v) * kParts + part) * kStagedThreads;
   }
 
+  static __device__ __forceinline__ RowStats& stats_slot(int i) {
+    __shared__ RowStats slots[kRows][kStagedThreads];
+    return slots[i][thread_in_block()];
+  }
+
   const NormBackwardParams& params_;
-  const Team<true>& team_;
+  const Team& team_;
   uint4* slots_;
-  CachePolicy policy_;
 };
 
-template <DType kType, int kRows, int kVectors>
-__global__ void __launch_bounds__(kStagedThreads, 1)
+// RMSNorm has no dbeta, and leaves registers for the reduction kernel to start in.
+template <DType kType, int kRows, int kVectors, bool kCentered>
+__global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
     norm_backward_staged(const __grid_constant__ NormBackwardParams params) {
   using Rows = StagedRows<kType, kRows, kVectors>;
-  if (!begin_kernel(params.noop)) return;
-  Team<true> team(params.team_size);
+  admit_successor();
+  Team team;
+  const int first_vector = team.col(0, kVectors) / kVec;
   const bool has_add = params.add.data != nullptr;
-  const int gamma_vectors = team.size * kVectors;
-  const auto gamma = ColumnFloats::planar(reinterpret_cast<float4*>(dynamic_shared()), gamma_vectors);
-  float4* const stage = gamma.data + 2 * gamma_vectors;
+  auto* const stage = reinterpret_cast<float4*>(dynamic_shared());
+  constexpr int kMatrixSlots = kRows * kVectors * size_of(kType) / 2 * kStagedThreads;
+  const auto gamma = ColumnFloats::planar(stage + (has_add ? 3 : 2) * kMatrixSlots, team.size * kVectors);
   const Rows rows(params, team, reinterpret_cast<uint4*>(stage));
-
-  RowStats next_stats[kRows];
-  const auto fetch_inputs = [&](std::int64_t first) {
-    rows.fetch(Rows::kX, params.x, first);
-    rows.fetch(Rows::kDz, params.dz, first);
+  const auto fetch_inputs = [&](std::int64_t row) {
+    rows.fetch(Rows::kX, params.x, row);
+    rows.fetch(Rows::kDz, params.dz, row);
+    rows.fetch_stats(row, kCentered);
     commit_copies();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) next_stats[i] = load_stats(params, rows.row(first, i));
   };
-  const auto fetch_add = [&](std::int64_t first) {
-    if (has_add) rows.fetch(Rows::kAdd, params.add, first);
+  const auto fetch_add = [&](std::int64_t row) {
+    if (has_add) rows.fetch(Rows::kAdd, params.add, row);
     commit_copies();
   };
 
-  const std::int64_t batch_rows = team.per_block() * kRows;
-  const std::int64_t stride = gridDim.x * batch_rows;
-  fetch_inputs(blockIdx.x * batch_rows);
-  fetch_add(blockIdx.x * batch_rows);
+  const unsigned batch_rows = blockDim.y * kRows;
+  const unsigned stride = gridDim.x * batch_rows;
+  std::int64_t row = blockIdx.x * batch_rows + team.index;
 #pragma unroll 1
-  for (int vector = threadIdx.x; vector < gamma_vectors; vector += blockDim.x) {
-    gamma.set(vector, load_gamma<true>(params.weights, vector * kVec, params.cols - vector * kVec));
+  for (unsigned ahead = 0; ahead < params.start.early_blocks; ++ahead) {
+    rows.prefetch(params.x, row + ahead * stride);
+    rows.prefetch(params.dz, row + ahead * stride);
+    if (has_add) rows.prefetch(params.add, row + ahead * stride);
+  }
+  if (!await_predecessor(params.start.noop)) return;
+  fetch_inputs(row);
+  fetch_add(row);
+  if (team.index == 0) {
+    visit_weights<true>(gamma_only(params.weights), [&](auto&& load) {
+      Vec g[kVectors];
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        g[v] = load(team.col(v, kVectors), params.cols - team.col(v, kVectors)).g;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) gamma.set(first_vector + 32 * v, g[v]);
+    });
   }
   __syncthreads();
 
-  const CachePolicy store_policy = cache_policy(params.store_evict);
   Vec column_sums[2][kVectors] = {};
 #pragma unroll 1
-  for (std::int64_t first = blockIdx.x * batch_rows; first < params.rows; first += stride) {
+  for (; row < params.rows + team.index; row += stride) {
     typename Rows::Raw x[kRows][kVectors], dz[kRows][kVectors];
     RowStats stats[kRows];
     wait_for_copies<1>();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      stats[i] = next_stats[i];
+      stats[i] = rows.read_stats(i, kCentered);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         x[i][v] = rows.read(Rows::kX, i, v);
         dz[i][v] = rows.read(Rows::kDz, i, v);
       }
     }
-    fetch_inputs(first + stride);
+    fetch_inputs(row + stride);
 
-    float sums[2 * kRows] = {};
+    float sums[kCentered ? 2 * kRows : kRows] = {};
+    float unused = 0.0F;
+    const auto sum_d = [&](int i) -> float& { return kCentered ? sums[kCentered ? kRows + i : 0] : unused; };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (team.col(v) >= params.cols) continue;
-      const Vec g = gamma.get(team.col(v) / kVec);
+      if (team.col(v, kVectors) >= params.cols) continue;
+      const Vec g = gamma.get(first_vector + 32 * v);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        accumulate(stats[i], unpack(kType, x[i][v]), unpack(kType, dz[i][v]), g, sums[2 * i], sums[2 * i + 1],
+        accumulate(stats[i], unpack(kType, x[i][v]), unpack(kType, dz[i][v]), g, sum_d(i), sums[i],
                    column_sums[0][v], column_sums[1][v]);
       }
     }
-    team.template sum<kVectors == 1>(sums);
+    team.sum<kVectors == 1>(sums);
 
     wait_for_copies<1>();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const RowMeans means(params, sums[2 * i], sums[2 * i + 1]);
-      const std::int64_t row = rows.row(first, i);
+      const RowMeans means{kCentered ? sum_d(i) * params.inverse_cols : 0.0F, sums[i] * params.inverse_cols};
+      char* const dx_row = params.dx.data + rows.nth(row, i) * params.dx.pitch;
+      const int cols = rows.nth(row, i) < params.rows ? params.cols : 0;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        if (team.col(v) >= params.cols) continue;
+        if (team.col(v, kVectors) >= cols) continue;
         forget_origin(x[i][v]);
         forget_origin(dz[i][v]);
         Vec dx = input_grad(stats[i], means, unpack(kType, x[i][v]), unpack(kType, dz[i][v]),
-                            gamma.get(team.col(v) / kVec));
+                            gamma.get(first_vector + 32 * v));
         if (has_add) dx = dx + unpack(kType, rows.read(Rows::kAdd, i, v));
-        store_floats<true>(kType, params.dx.data + row * params.dx.pitch + team.col(v) * size_of(kType), dx,
-                           row < params.rows ? kVec : 0, {}, store_policy);
+        store_floats<true, 32>(kType, dx_row + team.col(0, kVectors) * size_of(kType) + v * Rows::kStep, dx,
+                               kVec);
       }
     }
-    fetch_add(first + stride);
+    fetch_add(row + stride);
   }
 
   wait_for_copies<0>();
   const int vectors = vectors_in(params.cols);
-  const bool alone = team.per_block() == 1;
 #pragma unroll
-  for (int which = 0; which < 2; ++which) {
+  for (int which = 0; which < (kCentered ? 2 : 1); ++which) {
     if (params.partials[which] == nullptr) continue;
-    const ColumnFloats own = alone ? block_partials(params, which)
-                                   : ColumnFloats::planar(stage + team.index * 2 * vectors, vectors);
     __syncthreads();
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (team.col(v) < params.cols) own.set(team.col(v) / kVec, column_sums[which][v]);
+      if (team.col(v, kVectors) >= params.cols) continue;
+      ColumnFloats::planar(stage + team.index * 2 * vectors, vectors)
+          .set(first_vector + 32 * v, column_sums[which][v]);
     }
-    if (alone) continue;
     __syncthreads();
     write_partials(params, which, stage, team.per_block(), 2 * vectors);
   }
 }
 
-template <DType kType>
+template <DType kType, bool kCentered>
 Kernel<NormBackwardParams> staged_of_type(bool narrow) {
   constexpr int kHeld = staged_vectors(kType);
-  return handle(narrow ? norm_backward_staged<kType, kHeld, 1> : norm_backward_staged<kType, 1, kHeld>);
+  return handle(narrow ? norm_backward_staged<kType, kHeld, 1, kCentered>
+                       : norm_backward_staged<kType, 1, kHeld, kCentered>);
+}
+
+template <bool kCentered>
+Kernel<NormBackwardParams> staged_of_kind(DType dtype, bool narrow) {
+  if (dtype == DType::BF16) return staged_of_type<DType::BF16, kCentered>(narrow);
+  return dtype == DType::F16 ? staged_of_type<DType::F16, kCentered>(narrow)
+                             : staged_of_type<DType::F32, kCentered>(narrow);
 }
 
 }  // namespace
 
-Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow) {
-  if (dtype == DType::BF16) return staged_of_type<DType::BF16>(narrow);
-  return dtype == DType::F16 ? staged_of_type<DType::F16>(narrow) : staged_of_type<DType::F32>(narrow);
+Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow, bool centered) {
+  return centered ? staged_of_kind<true>(dtype, narrow) : staged_of_kind<false>(dtype, narrow);
 }
 
 }  // namespace fuse8::cuda

@@ -1,8 +1,10 @@
 // Norm forward with a rowwise output and one scale, or none.
 //
-// Bytes  x is read once and z written once. A team keeps its row packed in registers between the statistics
-// and
-//        the output; what does not fit (beyond 16384 BF16 columns) is read again, from L2.
+// Bytes  x is read once and z written once; a row stays in registers in between.
+// Block  threadIdx.y is the row, and threadIdx.x has a group of lanes for each segment of it (or for each
+// two). Plan   At 3 bytes an element there is time for about 25 instructions, so each run-time choice is one
+// branch around
+//        all of a thread's 32 values.
 #include "cuda/device/row_stats.cuh"
 #include "cuda/device/tensor_sink.cuh"
 #include "cuda/device/weights.cuh"
@@ -10,76 +12,170 @@
 namespace fuse8::cuda {
 namespace {
 
-// Otherwise each vector's weights would miss in turn, after the statistics, which a short launch cannot hide.
-__device__ __forceinline__ void prefetch_weights(const Weights& weights, int cols) {
-  constexpr unsigned kFirstWave = 256;
-  if (blockIdx.x >= kFirstWave) return;
-  const int bytes = cols * size_of(weights.dtype);
-#pragma unroll 1
-  for (int offset = threadIdx.x * 32; offset < bytes; offset += blockDim.x * 32) {
-    prefetch_l1(weights.gamma.data + offset);
-    if (weights.beta.data != nullptr) prefetch_l1(weights.beta.data + offset);
+// A thread has `kRows` rows, or `kSpans` segments of one row.
+template <class Access, class Shape, int kRows, int kSpans>
+class RowBlock {
+  static_assert(kRows == 1 || kSpans == 1);
+  static constexpr int kPieces = kRows * kSpans;
+  static constexpr int kVectors = Shape::kVectors;
+  using Values = Vec[kRows][kVectors];
+
+ public:
+  __device__ __forceinline__ RowBlock(const NormRowsParams& params, unsigned first_row)
+      : params_(params), in_(params.stats), row_(first_row + threadIdx.y) {
+#pragma unroll
+    for (int n = 0; n < kPieces; ++n) pieces_[n].locate(in_, row(n), segment(n), row(n) < in_.rows);
   }
-}
 
-template <class Access, int kRows, int kVectors>
-constexpr int kBlocks = !Access::kAligned || kRows * kVectors * Access::kRegisters > 32 ? 2
-                        : kRows* kVectors* Access::kRegisters > 16                      ? 3
-                                                                                        : 4;
-
-template <class Access, int kRows, int kVectors>
-__global__ void __launch_bounds__(256, kBlocks<Access, kRows, kVectors>)
-    norm_rows(const __grid_constant__ NormRowsParams params) {
-  if (!begin_kernel(params.noop)) return;
-  const StatsParams& in = params.stats;
-  const Out& z = params.target.rowwise;
-  const DType z_dtype = params.format.dtype;
-  const CachePolicy store_policy = cache_policy(params.format.evict);
-  const float scale = tensor_scale(params.format, params.target);
-  prefetch_weights(params.weights, in.cols);
-
-  Team<false> team(in.team_size);
-  const std::int64_t batch_rows = team.per_block() * kRows;
-  float amax = 0.0F;
-#pragma unroll 1
-  for (std::int64_t first = blockIdx.x * batch_rows; first < in.rows; first += gridDim.x * batch_rows) {
-    RowBatch<Access, kRows, kVectors> batch(in, team, first);
-    batch.compute(store_policy);
-#pragma unroll 1
-    for (int chunk = batch.last_chunk();;) {
+  // The weights too: a short launch has nothing else to hide their latency behind.
+  __device__ __forceinline__ void prefetch() const {
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        const int col = team.col(chunk + v);
-        if (col < 0 || col - team.rank * kVec >= in.cols) continue;
-        const Affine affine = load_affine<Access::kAligned>(params.weights, col, in.cols - col);
-#pragma unroll
-        for (int i = 0; i < kRows; ++i) {
-          forget_origin(batch.raw[i][v]);
-          const int count = batch.count(i, chunk + v);
-          const Vec x = Access::decode(in.dtype, batch.raw[i][v]);
-          const Vec y = affine.apply(x, batch.stats[i].mu, batch.stats[i].rsigma);
-          if (count > 0)
-            amax = max_magnitude(
-                amax, make_vec([&](int k) { return Access::kAligned || k < count ? y[k] : 0.0F; }));
-          if (z.data == nullptr) continue;
-          char* row = z.data + batch.row(i) * z.pitch;
-          if (is_fp8(z_dtype)) {
-            store_words<Access::kAligned>(row + col, scaled_fp8(z_dtype, y, scale), count, team.lane(),
-                                          store_policy);
-          } else {
-            store_floats<Access::kAligned>(z_dtype, row + col * size_of(z_dtype), y, count, team.lane(),
-                                           store_policy);
-          }
-        }
-      }
-      if (kVectors == 1 || chunk <= 0) break;
-      chunk -= kVectors;
-      batch.load(params.normalized, chunk, cache_policy(Evict::First));
+    for (const auto& piece : pieces_) {
+      piece.prefetch(in_, in_.x);
+      if (in_.residual.data != nullptr) piece.prefetch(in_, in_.residual);
+    }
+    if (blockIdx.x != 0) return;
+    const Weights& weights = params_.weights;
+#pragma unroll 1
+    for (int offset = thread_in_block() * 32; offset < in_.cols * size_of(weights.dtype);
+         offset += blockDim.x * blockDim.y * 32) {
+      prefetch_l2(weights.gamma.data + offset);
+      if (weights.beta.data != nullptr) prefetch_l2(weights.beta.data + offset);
     }
   }
 
-  if (blockIdx.x == 0 && threadIdx.x == 0) write_scale_inv(params.target, scale);
-  if (params.target.amax == nullptr || in.rows == 0) return;
+  // Returns the largest magnitude of this thread's results.
+  __device__ __forceinline__ float run() {
+    load_pieces(in_, pieces_, params_.read_again);
+    const float scale = tensor_scale(params_.format, params_.target);
+    Values values;
+    Moments moments[kPieces];
+    visit_centered(in_, [&](auto centered) {
+#pragma unroll
+      for (int n = kPieces - 1; n >= 0; --n) {
+        pieces_[n].decode(in_, values[n % kRows]);
+        moments[n] = pieces_[n].template moments<decltype(centered)::value>(values[n % kRows]);
+      }
+    });
+    if constexpr (Shape::kLanes == 32) {
+      if (in_.segments.value > 1) moments[0] = merge(moments);
+    }
+    RowStats stats[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      stats[i] = row_stats(in_, moments[i]);
+      if (threadIdx.x == 0 && row(i) < in_.rows) store_stats(in_, row(i), stats[i]);
+    }
+
+    float amax = 0.0F;
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      if (span > 0) {
+#pragma unroll
+        for (auto& raw : pieces_[span].raw) forget_origin(raw);
+        pieces_[span].decode(in_, values[0]);
+      }
+      normalize(span, stats, values);
+      amax = fmaxf(amax, store(span, scale, values));
+    }
+    if (row_ == 0 && threadIdx.x == 0) write_scale_inv(params_.target, scale);
+    return amax;
+  }
+
+ private:
+  __device__ __forceinline__ unsigned row(int n) const { return row_ + n % kRows * blockDim.y; }
+  __device__ __forceinline__ int segment(int n) const {
+    return Shape::kLanes == 32 ? static_cast<int>((threadIdx.x + n * blockDim.x) / 32) : 0;
+  }
+
+  __device__ __forceinline__ Moments merge(const Moments (&own)[kPieces]) const {
+    __shared__ Moments shared[kSpans * kMostRowThreads / 32];
+    Moments* const of_row = shared + threadIdx.y * (kSpans * blockDim.x / 32);
+#pragma unroll
+    for (int n = 0; n < kPieces; ++n) {
+      if (threadIdx.x % 32 == 0) of_row[segment(n)] = own[n];
+    }
+    __syncthreads();
+    const float pivot = of_row[0].pivot;
+    Merger merger;
+#pragma unroll
+    for (int n = 0; n < kSpans; ++n) {
+      const unsigned k = n * Merger::kLanes + threadIdx.x % Merger::kLanes;
+      if (k < in_.segments.value) merger.add(pivot, of_row[k]);
+    }
+    return merger.total(pivot);
+  }
+
+  __device__ __forceinline__ void normalize(int span, const RowStats (&stats)[kRows], Values& values) const {
+    const auto& piece = pieces_[span];
+    visit_weights<Access::kAligned>(params_.weights, [&](auto&& load) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const Affine affine = load(std::int64_t{piece.col(0)} + v * Shape::kStep, piece.count(v));
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          values[i][v] = make_vec([&](int k) {
+            return numerics::norm_output(values[i][v][k], stats[i].mu, stats[i].rsigma, affine.g[k],
+                                         affine.beta[k]);
+          });
+        }
+      }
+    });
+  }
+
+  __device__ __forceinline__ float store(int span, float scale, const Values& values) const {
+    const Out& z = params_.target.rowwise;
+    const auto store_all = [&](int size, auto&& encode) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v) {
+          const auto& piece = pieces_[span + i];
+          store_words<Access::kAligned, Shape::kLanes>(piece.address(z, size, v), encode(values[i][v]),
+                                                       piece.count(v));
+        }
+      }
+    };
+    const DType dtype = z.data != nullptr ? params_.format.dtype : DType::Byte;
+    if (dtype == DType::E4M3)
+      store_all(1, [&](const Vec& y) { return scaled_fp8(DType::E4M3, y, scale); });
+    else if (dtype == DType::BF16)
+      store_all(2, [](const Vec& y) { return pack<2>(DType::BF16, y); });
+    else if (dtype == DType::E5M2)
+      store_all(1, [&](const Vec& y) { return scaled_fp8(DType::E5M2, y, scale); });
+    else if (dtype == DType::F16)
+      store_all(2, [](const Vec& y) { return pack<2>(DType::F16, y); });
+    else if (dtype == DType::F32)
+      store_all(4, [](const Vec& y) { return pack<4>(DType::F32, y); });
+
+    float amax = 0.0F;
+    if (params_.target.amax == nullptr) return amax;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      float of_vectors[kVectors];
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) of_vectors[v] = max_magnitude(0.0F, values[i][v]);
+#pragma unroll
+      for (const float part : of_vectors) amax = i == 0 || pieces_[i].has(0) ? fmaxf(amax, part) : amax;
+    }
+    return amax;
+  }
+
+  const NormRowsParams& params_;
+  const StatsParams& in_;
+  unsigned row_;
+  Piece<Access, Shape> pieces_[kPieces];
+};
+
+template <class Access, class Shape, int kRows, int kSpans>
+__global__ void __maxnreg__(!Access::kAligned || kSpans > 1 ? 80 : 64)
+    norm_rows(const __grid_constant__ NormRowsParams params) {
+  admit_successor();
+  RowBlock<Access, Shape, kRows, kSpans> block(params, blockIdx.x * blockDim.y * kRows);
+  if (blockIdx.x < params.start.early_blocks) block.prefetch();
+  if (!await_predecessor(params.start.noop)) return;
+  const float amax = block.run();
+  if (params.target.amax == nullptr) return;
   BlockAmax::post(amax);
   __syncthreads();
   BlockAmax::commit(params.format, params.target);
@@ -89,11 +185,14 @@ __global__ void __launch_bounds__(256, kBlocks<Access, kRows, kVectors>)
 
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold) {
   return visit_access(variant, [&]<class Access>(Access) {
-    if (hold == RowHold::FourNarrowRows) return handle(norm_rows<Access, 4, 1>);
-    if constexpr (Access::kAligned) {
-      if (hold == RowHold::EightVectors) return handle(norm_rows<Access, 1, 8>);
+    if (hold == RowHold::FourTinyRows) return handle(norm_rows<Access, TinyRow, 4, 1>);
+    if (hold == RowHold::OneShortRow) return handle(norm_rows<Access, ShortRow, 1, 1>);
+    if (hold == RowHold::OneSegment) return handle(norm_rows<Access, Segment, 1, 1>);
+    if constexpr (Access::kRegisters == 4) {
+      return handle(norm_rows<Access, Segment, 1, 2>);
+    } else {
+      return Kernel<NormRowsParams>{};  // Two segments of these would not fit in registers.
     }
-    return handle(norm_rows<Access, 1, 4>);
   });
 }
 

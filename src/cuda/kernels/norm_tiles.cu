@@ -15,76 +15,207 @@
 namespace fuse8::cuda {
 namespace {
 
-// The batches of a row of tiles are spread evenly over its `across` items.
-template <class Access, int kRows, int kVectors>
-__device__ __forceinline__ void publish_statistics(const NormTilesParams& params, std::uint32_t item) {
-  const std::uint32_t across = params.tiles.grid.across;
-  const std::uint32_t panel = item / across;
-  const std::uint32_t position = item - panel * across;
-  Team<false> team(params.stats.team_size);
-  const int batch_rows = team.per_block() * kRows;
-  const std::uint32_t batches = kTile / batch_rows;
-  const std::uint32_t end = (position + 1) * batches / across;
-#pragma unroll 1
-  for (std::uint32_t n = position * batches / across; n < end; ++n) {
-    const std::int64_t first = std::int64_t{panel} * kTile + n * batch_rows;
-    if (first >= params.stats.rows) return;
-    RowBatch<Access, kRows, kVectors> batch(params.stats, team, first);
-    batch.compute(cache_policy(params.stats.evict));
-    if (team.rank != 0) continue;
-    if (params.stats.sum.data != nullptr) fence_device();
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const std::uint64_t bits =
-          std::uint64_t{__float_as_uint(batch.stats[i].rsigma)} << 32 | __float_as_uint(batch.stats[i].mu);
-      if (batch.has_row(i)) store_relaxed(params.published + batch.row(i), bits);
+// The rows whose statistics one item takes: each row of tiles spreads its rows evenly over its items.
+struct RowRange {
+  std::int64_t first;
+  int count;
+
+  __device__ __forceinline__ RowRange(const NormTilesParams& params, std::uint32_t item) {
+    const Divisor& across = params.tiles.grid.across;
+    const std::uint32_t panel = item / across;
+    const std::uint32_t position = item - panel * across.value;
+    const std::uint32_t begin = position * kTile / across;
+    first = std::int64_t{panel} * kTile + begin;
+    count = static_cast<int>(min(std::int64_t{(position + 1) * kTile / across - begin},
+                                 max(params.stats.rows - first, std::int64_t{0})));
+  }
+};
+
+template <class Access>
+class Publisher {
+  static constexpr int kVectorsInFlight = 32 / Access::kRegisters;
+
+ public:
+  __device__ __forceinline__ Publisher(const NormTilesParams& params, RowRange rows)
+      : params_(params), in_(params.stats), rows_(rows) {}
+
+  __device__ __forceinline__ void run() const {
+    if (in_.cols > ShortRow::kCols) {
+      in_segments();
+    } else if (in_.cols > TinyRow::kCols) {
+      whole<ShortRow>();
+    } else {
+      whole<TinyRow>();
     }
   }
-}
 
-template <class Access, SinkKind kSink>
-using NormEngine = TileEngine<TileSource<Normalized, Access>, kSink>;
+ private:
+  // Leaves each piece's moments in `moments`.
+  template <class Shape, int N>
+  __device__ __forceinline__ void measure(Piece<Access, Shape> (&pieces)[N], Moments (&moments)[N]) const {
+    load_pieces(in_, pieces, true);
+    visit_centered(in_, [&](auto centered) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        Vec x[Shape::kVectors];
+        pieces[n].decode(in_, x);
+        moments[n] = pieces[n].template moments<decltype(centered)::value>(x);
+      }
+    });
+  }
 
-template <class Access, SinkKind kSink>
-__global__ void __launch_bounds__(kTileThreads, NormEngine<Access, kSink>::kBlocks)
-    norm_tiles(const __grid_constant__ NormTilesParams params) {
-  constexpr int kInFlight = 32 / Access::kRegisters;  // Vectors for each thread.
-  const TileParams& tiles = params.tiles;
-  if (!begin_kernel(tiles.noop)) return;
-  const std::uint32_t tile_count = tiles.grid.down * tiles.grid.across;
-  const std::uint32_t items = tile_count + params.lead;
-  __shared__ std::uint32_t ticket;
+  __device__ __forceinline__ void publish(int row, const Moments& moments) const {
+    const RowStats stats = row_stats(in_, moments);
+    if (in_.sum.data != nullptr) fence_device();  // Whoever sees the statistics goes on to read the sum.
+    store_relaxed(params_.published + rows_.first + row,
+                  std::uint64_t{__float_as_uint(stats.rsigma)} << 32 | __float_as_uint(stats.mu));
+    store_stats(in_, rows_.first + row, stats);
+  }
+
+  // Half a warp has several whole rows, and its lane n publishes the n-th.
+  template <class Shape>
+  __device__ __forceinline__ void whole() const {
+    constexpr int kPieces = kVectorsInFlight / Shape::kVectors;
+    constexpr int kGroups = kTileThreads / Shape::kLanes;
+    const int lane = threadIdx.x % Shape::kLanes;
 #pragma unroll 1
-  for (;;) {
-    if (threadIdx.x == 0) ticket = atomicAdd(params.ticket, 1) + 1;
-    __syncthreads();
-    const std::uint32_t item = ticket;
-    if (item >= items) return;
+    for (int base = 0; base < rows_.count; base += kGroups * kPieces) {
+      const int row = base + threadIdx.x / Shape::kLanes;
+      Piece<Access, Shape> pieces[kPieces];
+      Moments moments[kPieces];
+#pragma unroll
+      for (int n = 0; n < kPieces; ++n)
+        pieces[n].locate(in_, rows_.first + row + n * kGroups, 0, row + n * kGroups < rows_.count);
+      measure(pieces, moments);
+#pragma unroll
+      for (int n = 1; n < kPieces; ++n) moments[0] = lane == n ? moments[n] : moments[0];
+      __syncwarp();
+      if (lane < kPieces && row + lane * kGroups < rows_.count) publish(row + lane * kGroups, moments[0]);
+    }
+  }
 
-    if (item < tile_count) {
-      if (params.stats.cols <= kNarrowVectors * kVec) {
-        publish_statistics<Access, kInFlight, 1>(params, item);
-      } else {
-        publish_statistics<Access, kInFlight / 4, 4>(params, item);
+  // The item's segments are numbered row by row, and the warps take them in rounds. After each round,
+  // half-warp h merges what has come in for the h-th row that the round touched.
+  __device__ __forceinline__ void in_segments() const {
+    constexpr int kPieces = kVectorsInFlight / Segment::kVectors;
+    constexpr int kRound = kTileWarps * kPieces;
+    constexpr int kHalves = kTileThreads / Merger::kLanes;
+    __shared__ Moments shared[2][kRound];
+    const int segments = static_cast<int>(in_.segments.value);
+    const int total = rows_.count * segments;
+    const int warp = threadIdx.x / 32;
+    const int lane = threadIdx.x % Merger::kLanes;
+    int own_row = threadIdx.x / Merger::kLanes;
+    Merger merger;
+    float pivot = 0.0F;
+#pragma unroll 1
+    for (int base = 0; base < total; base += kRound) {
+      Moments* const posted = shared[base / kRound % 2];
+      if (base + warp * kPieces < total) {
+        Piece<Access, Segment> pieces[kPieces];
+        Moments moments[kPieces];
+#pragma unroll
+        for (int n = 0; n < kPieces; ++n) {
+          const std::uint32_t index = base + warp * kPieces + n;
+          const std::uint32_t row = index / in_.segments;
+          pieces[n].locate(in_, rows_.first + row, index - row * segments, index < total);
+        }
+        measure(pieces, moments);
+#pragma unroll
+        for (int n = 0; n < kPieces; ++n) {
+          if (threadIdx.x % 32 == 0) posted[warp * kPieces + n] = moments[n];
+        }
+      }
+      __syncthreads();
+
+      // Where this half-warp's row starts and ends, counted from the round's start.
+      const int start = own_row * segments - base;
+      const bool touched = own_row < rows_.count && start < kRound;
+      if (!__any_sync(kAllLanes, touched)) continue;
+      if (touched && start >= 0) pivot = posted[start].pivot;
+      const int at = start >= 0 ? start + lane : (start + lane) & (Merger::kLanes - 1);
+      if (touched && at < kRound && at < start + segments) merger.add(pivot, posted[at]);
+      const Moments merged = merger.total(pivot);
+      if (touched && start + segments <= kRound) {
+        if (lane == 0) publish(own_row, merged);
+        merger = {};
+        own_row += kHalves;
       }
     }
-    if (item >= params.lead) {
-      const Tile tile = tile_at(tiles.grid, item - params.lead, tiles.target.rows, tiles.target.cols);
-      NormEngine<Access, kSink>::run(tile, tiles.format, tiles.target, NoSums{}, [&] {
-        return TileSource<Normalized, Access>(tiles.source, tiles.target, tile);
-      });
+  }
+
+  const NormTilesParams& params_;
+  const StatsParams& in_;
+  RowRange rows_;
+};
+
+template <class Access, SinkKind kSink, int kDesign>
+__global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
+    norm_tiles(const __grid_constant__ NormTilesParams params) {
+  using Source = TileSource<Normalized, Access>;
+  const TileParams& tiles = params.tiles;
+  const std::uint32_t items = tile_count(tiles.grid) + params.lead;
+  const bool has_residual = params.stats.sum.data != nullptr;
+  admit_successor();
+  // The first tickets go to the first blocks, give or take.
+  if (blockIdx.x < tiles.start.early_blocks) {
+    const RowRange rows(params, blockIdx.x);
+    const int bytes = params.stats.cols * size_of(params.stats.dtype);
+#pragma unroll 1
+    for (int row = 0; row < rows.count; ++row) {
+#pragma unroll 1
+      for (int offset = threadIdx.x * 32; offset < bytes; offset += kTileThreads * 32) {
+        prefetch_l2(params.stats.x.data + (rows.first + row) * params.stats.x.pitch + offset);
+      }
     }
-    if (gridDim.x == items) return;
+  }
+  if (!await_predecessor(tiles.start.noop)) return;
+
+  __shared__ std::uint32_t tickets[2];
+  if (threadIdx.x == 0) tickets[0] = atomicAdd(params.ticket, 1) + 1;
+#pragma unroll 1
+  for (int turn = 0;; turn ^= 1) {
     __syncthreads();
+    const std::uint32_t item = tickets[turn];
+    if (item >= items) return;
+    const bool has_tile = item >= params.lead;
+    Tile tile = tile_at(tiles.grid, has_tile ? item - params.lead : 0, tiles.target.rows, tiles.target.cols);
+    Source source(tiles.source, tiles.target, tile);
+    TileEngine<Source, kSink> engine(source, tile, tiles.format, tiles.target);
+    const bool loads_early = kDesign == 0 && has_tile && !has_residual;
+    if (loads_early) {
+      engine.load(0);
+      source.peek();
+    }
+
+    Publisher<Access>(params, RowRange(params, item)).run();
+    // The next ticket is larger than any that this block can wait for, so holding it delays no one for ever.
+    std::uint32_t next = 0;
+    if (threadIdx.x == 0) next = atomicAdd(params.ticket, 1) + 1;
+
+    if (has_tile) {
+      if (has_residual) {
+        source.await();
+        fence_device();
+        __syncwarp();
+      }
+      if (!loads_early) engine.load(0);
+      source.await();
+      engine.finish(NoSums{});
+    }
+    if (threadIdx.x == 0) tickets[turn ^ 1] = next;
   }
 }
 
 }  // namespace
 
-Kernel<NormTilesParams> norm_tiles_kernel(Variant variant) {
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, int design) {
   return visit_access(variant, [&]<class Access>(Access) {
+    if constexpr (std::is_same_v<Access, Packed<DType::BF16>>) {
+      if (design == 1 && variant.sink == SinkKind::Fp8) return handle(norm_tiles<Access, SinkKind::Fp8, 1>);
+    }
     return visit_sink(variant.sink,
-                      [](auto sink) { return handle(norm_tiles<Access, decltype(sink)::value>); });
+                      [](auto sink) { return handle(norm_tiles<Access, decltype(sink)::value, 0>); });
   });
 }
 

@@ -3,13 +3,10 @@
 // A block takes a few columns and splits the rows over its threads, so that tall, narrow partials spread over
 // many SMs too. The order of the additions depends on the partials' shape alone.
 #include "cuda/device/access.cuh"
+#include "cuda/device/tile.cuh"
 
 namespace fuse8::cuda {
 namespace {
-
-__device__ __forceinline__ void operator+=(float4& a, const float4& b) {
-  a = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
 
 __device__ __forceinline__ void store_sum(const ReduceParams& params, const ReduceParams::Plane& plane,
                                           std::int64_t col, float sum) {
@@ -22,36 +19,42 @@ __device__ __forceinline__ void store_sum(const ReduceParams& params, const Redu
   }
 }
 
-__global__ void __launch_bounds__(kReduceThreads)
-    reduce_columns(const __grid_constant__ ReduceParams params) {
+// Few registers, so that it can start beside the kernel that it waits for.
+__global__ void __maxnreg__(48) reduce_columns(const __grid_constant__ ReduceParams params) {
   constexpr int kWarps = kReduceThreads / 32;
   constexpr int kInFlight = 8;
   __shared__ float4 of_warp[kWarps][32];
-  if (!begin_kernel(params.noop)) return;
-  const float factor = params.factor != nullptr && params.rows > 0 ? *params.factor : 1.0F;
-  const int across = params.lanes_across;
-  const int down = kReduceThreads / across;
+  admit_successor();
+  const int across = 1 << params.across_bits;
+  const int down = kReduceThreads >> params.across_bits;
   const std::int64_t pitch = partial_pitch(params.cols);
-  const auto groups = static_cast<std::uint32_t>((params.cols + 4 * across - 1) >> (2 + __ffs(across) - 1));
-
-  for (std::uint32_t item = blockIdx.x; item < groups * params.plane_count; item += gridDim.x) {
-    const ReduceParams::Plane& plane = params.planes[item < groups ? 0 : 1];
-    const std::int64_t first_col = std::int64_t{item < groups ? item : item - groups} * 4 * across;
+  for_each_item(params.groups * params.plane_count, [&](std::uint32_t item) {
+    const bool second = item >= params.groups;
+    const ReduceParams::Plane& plane = params.planes[second ? 1 : 0];
+    const std::int64_t first_col = std::int64_t{second ? item - params.groups : item} * 4 * across;
     const std::int64_t col = first_col + 4 * (threadIdx.x & (across - 1));
+    const int row = threadIdx.x >> params.across_bits;
+    const char* from = reinterpret_cast<const char*>(plane.partials + row * pitch + col);
+    const std::int64_t step = down * pitch * sizeof(float);
+    int left = col < params.cols ? static_cast<int>(params.rows) - row : 0;
+    asm volatile("" : "+l"(from), "+r"(left));  // Computed before the wait, not after it.
+    if (!await_predecessor(params.noop)) return false;
+
+    const float factor = params.factor != nullptr && params.rows > 0 ? *params.factor : 1.0F;
     float4 sum{};
 #pragma unroll 1
-    for (std::int64_t base = threadIdx.x / across; base < params.rows && col < params.cols;
-         base += kInFlight * down) {
-      float4 terms[kInFlight];
+    for (; left > 0; left -= kInFlight * down) {
+      Words<4> terms[kInFlight];
 #pragma unroll
-      for (int n = 0; n < kInFlight; ++n) {
-        const std::int64_t row = base + n * down;
-        terms[n] = row < params.rows ? *reinterpret_cast<const float4*>(plane.partials + row * pitch + col)
-                                     : float4{};
+      for (int n = 0; n < kInFlight; ++n, from += step)
+        terms[n] = load_once<4>(from, n * down < left, streaming());
+#pragma unroll
+      for (const Words<4>& term : terms) {
+        sum += float4{__uint_as_float(term.w[0]), __uint_as_float(term.w[1]), __uint_as_float(term.w[2]),
+                      __uint_as_float(term.w[3])};
       }
-#pragma unroll
-      for (const float4& term : terms) sum += term;
     }
+#pragma unroll 1
     for (int offset = across; offset < 32; offset *= 2) {
       sum += float4{__shfl_xor_sync(kAllLanes, sum.x, offset), __shfl_xor_sync(kAllLanes, sum.y, offset),
                     __shfl_xor_sync(kAllLanes, sum.z, offset), __shfl_xor_sync(kAllLanes, sum.w, offset)};
@@ -64,8 +67,8 @@ __global__ void __launch_bounds__(kReduceThreads)
       for (const auto& sums : of_warp) total += reinterpret_cast<const float*>(sums)[threadIdx.x];
       store_sum(params, plane, first_col + threadIdx.x, total * factor);
     }
-    __syncthreads();
-  }
+    return true;
+  });
 }
 
 }  // namespace

@@ -8,11 +8,12 @@ namespace fuse8::cuda {
 template <class Source, SinkKind kSink>
 __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
     quantize_tiles(const __grid_constant__ TileParams params) {
-  if (!begin_kernel(params.noop)) return;
-  for_each_item(params.grid.down * params.grid.across, [&](std::uint32_t index) {
+  admit_successor();
+  for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
     const Tile tile = tile_at(params.grid, index, params.target.rows, params.target.cols);
-    TileEngine<Source, kSink>::run(tile, params.format, params.target, TileSums(params.partials),
-                                   [&] { return Source(params.source, params.target, tile); });
+    Source source(params.source, params.target, tile);
+    return TileEngine<Source, kSink>(source, tile, params.format, params.target)
+        .run(params.start, index < params.start.early_blocks, TileSums(params.partials));
   });
 }
 

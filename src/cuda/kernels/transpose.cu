@@ -11,18 +11,24 @@ template <int kSize, bool kAligned>
 __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
                                                             : kSize == 2 ? 4
                                                                          : 3)
-                                                         : 2)
+                                                         : (kSize == 1 ? 4 : 2))
     transpose_tiles(const __grid_constant__ TransposeParams params) {
   using Read = Reader<kSize, kAligned>;
-  if (!begin_kernel(params.noop)) return;
-  for_each_item(params.grid.down * params.grid.across, [&](std::uint32_t index) {
+  admit_successor();
+  for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
     const Tile tile = tile_at(params.grid, index, params.rows, params.cols);
     const char* patch = tile.patch_in(params.x, kSize);
-    const CachePolicy policy = cache_policy(params.load_evict);
+    if (index < params.start.early_blocks) {
+#pragma unroll
+      for (int r = 0; r < kPatchRows; ++r) {
+        prefetch_l2(patch + r * params.x.pitch, tile.count(r) > 0);
+      }
+    }
+    if (!await_predecessor(params.start.noop)) return false;
     typename Read::Raw raw[kPatchRows];
 #pragma unroll
     for (int r = 0; r < kPatchRows; ++r)
-      raw[r] = Read::load({patch + r * params.x.pitch, tile.count(r), params.x.end}, policy);
+      raw[r] = Read::load({patch + r * params.x.pitch, tile.count(r), params.x.end}, streaming());
 
     TileSums sums(kSize == 1 ? params.partials : nullptr);
     [[maybe_unused]] stage::ByteRows bytes;
@@ -38,8 +44,9 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
     }
     sums.post();
     __syncthreads();
-    stage::drain(tile, params.out, kSize, cache_policy(params.store_evict));
+    stage::drain(tile, params.out, kSize);
     sums.commit(tile, params.cols);
+    return true;
   });
 }
 
