@@ -20,6 +20,10 @@ add_executable(fuse8_tests
   api/refusal_test.cpp
   api/rounding_test.cpp
   api/transpose_test.cpp)
+if(FUSE8_WITH_CUDA)
+  target_sources(fuse8_tests PRIVATE api/harness/busy_card.cu)
+  set_source_files_properties(api/harness/busy_card.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+endif()
 # src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuse8_tests PRIVATE

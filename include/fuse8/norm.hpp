@@ -66,7 +66,8 @@ FUSE8_API std::size_t norm_workspace_size(const NormForward& args, const NormOpt
 FUSE8_API std::size_t norm_workspace_size(const NormBackward& args, const NormOptions& options,
                                           int sm_budget = 0);
 
-/// Which back end would serve the call: `Native` or `Cudnn`. It enqueues nothing and needs no workspace.
+/// Which back end would serve the call: `Native` or `Cudnn`. It enqueues nothing and needs no workspace;
+/// one that is given counts, since a call that is short of what cuDNN needs falls back to `Native`.
 FUSE8_API Backend norm_backend(const NormForward& args, const NormOptions& options,
                                const Context& context = {});
 FUSE8_API Backend norm_backend(const NormBackward& args, const NormOptions& options,

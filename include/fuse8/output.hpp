@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "fuse8/export.hpp"
 #include "fuse8/view.hpp"
@@ -28,11 +29,21 @@ struct ScaleRule {
 };
 
 /// A dense matrix of inverse scales: E8M0 bytes for MXFP8, floats otherwise. `{pointer}` is a single scale.
-struct Scales {
-  void* data = nullptr;
+template <class Void>
+struct BasicScales {
+  Void* data = nullptr;
   std::int64_t rows = 1;
   std::int64_t cols = 1;
+
+  /// Writable scales convert to read-only ones. A constructor would rule out designated initialisers.
+  template <class Other, class = std::enable_if_t<std::is_convertible_v<Void*, Other*>>>
+  constexpr operator BasicScales<Other>() const {  // NOLINT(google-explicit-constructor)
+    return {data, rows, cols};
+  }
 };
+
+using Scales = BasicScales<void>;
+using ConstScales = BasicScales<const void>;
 
 struct ScaleShape {
   std::int64_t rows = 0;

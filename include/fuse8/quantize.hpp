@@ -24,11 +24,13 @@ FUSE8_API std::size_t quantize_dbias_workspace_size(const Source& source, const 
 
 /// `quantize(Values{inputs[k]}, outputs[k])` for every k, in one launch for each 256 tensors. The inputs
 /// share a dtype. The outputs share a dtype, a scaling, a rule and `swizzled`. It needs no workspace.
+/// Tensors may share an amax, but no other memory that one of them writes.
 FUSE8_API void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
                              const Context& context = {});
 
 /// Undoes `quantize`: the R x C values of FP8 `stored`, from its rowwise data if it has any and otherwise
-/// from its columnwise data, into `out` (F32, F16 or BF16). `stored` is only read.
+/// from its columnwise data, into `out` (F32, F16 or BF16). `stored` is only read. With one scale for the
+/// tensor, either direction's scale_inv serves; only `PerTensor` data with a null `scale` may have neither.
 FUSE8_API void dequantize(const Output& stored, const View& out, const Context& context = {});
 
 }  // namespace fuse8

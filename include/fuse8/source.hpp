@@ -71,11 +71,11 @@ struct Normalized {
 };
 
 /// FP8 data times its inverse scales, in the shape in which `data` is stored: transposed columnwise data
-/// gives the transposed matrix. `scale_inv` is only read; with one scale for the tensor, null means 1.
+/// gives the transposed matrix. With one scale for the tensor, a null `scale_inv` means 1.
 struct Dequantized {
   ConstView data{};
   Scaling scaling = Scaling::PerTensor;
-  Scales scale_inv{};
+  ConstScales scale_inv{};
   Direction direction = Direction::Rowwise;  ///< Matters for MXFP8 alone, which does not transpose.
   bool swizzled = false;
 };

@@ -39,6 +39,9 @@ FUSE8_API Device device_of(const void* pointer);
 /// This thread's current CUDA device; nothing without a usable GPU.
 FUSE8_API std::optional<Device> current_cuda_device();
 
+/// False for a CUDA device that is missing, or for which this build has no kernels. It never throws.
+FUSE8_API bool can_run_on(Device device);
+
 /// As in `CudaDevice`; 0 for the CPU.
 FUSE8_API int compute_capability(Device device);
 

@@ -33,7 +33,7 @@ const char* pointer_obstacle(const NormBackward& args, const Context& context);
 
 // For calls with no shape obstacle. A plan depends on the device, the extents, the dtypes, which views are
 // present, the scaling, `swizzled`, the kind, the gamma mode and the SM budget: never on epsilon or a
-// pointer.
+// pointer. A failure of the device is thrown as a DeviceError, and is no refusal.
 std::unique_ptr<Plan> plan(const NormForward& args, const NormOptions& options, int sm_budget);
 std::unique_ptr<Plan> plan(const NormBackward& args, const NormOptions& options, int sm_budget);
 

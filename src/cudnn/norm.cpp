@@ -8,6 +8,7 @@
 #include "cudnn/backend.hpp"
 #include "cudnn/graph.hpp"
 #include "cudnn/runtime.hpp"
+#include "fuse8/error.hpp"
 
 namespace fuse8::cudnn {
 namespace {
@@ -46,6 +47,8 @@ std::unique_ptr<Plan> make_plan(const Args& args, const NormOptions& options, in
                         .sm_limit = sm_limit(sm_budget, device)};
     result->graph = std::make_unique<const Graph>(args, options, target);
     result->workspace_bytes = kWorkspaceAlignment + sizeof(Scalars) + result->graph->workspace_bytes();
+  } catch (const DeviceError&) {
+    throw;  // It may pass, as a lack of memory does, but a refusal is remembered.
   } catch (const std::exception& error) {
     result->refusal = error.what();
   }

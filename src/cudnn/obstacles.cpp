@@ -72,6 +72,9 @@ const char* launch_obstacle(std::initializer_list<const void*> pointers, const C
   return aligned ? nullptr : "cuDNN needs pointers aligned to 16 bytes";
 }
 
+// `norm_backend` may be given null pointers, which say nothing about aliasing.
+bool same_memory(const ConstView& a, const ConstView& b) { return a.data != nullptr && a.data == b.data; }
+
 }  // namespace
 
 // Here and in backward, `mu` tells LayerNorm from RMSNorm.
@@ -104,7 +107,7 @@ const char* shape_obstacle(const NormBackward& args) {
 
 const char* pointer_obstacle(const NormForward& args, const Context& context) {
   const Output& z = args.z;
-  if (z.rowwise.data == args.x.data) return "cuDNN does not work in place";
+  if (same_memory(z.rowwise, args.x)) return "cuDNN does not work in place";
   if (const char* obstacle = scale_obstacle(args.x, z)) return obstacle;
   return launch_obstacle({args.x.data, args.gamma.data, args.beta.data, z.rowwise.data, z.columnwise.data,
                           args.mu.data, args.rsigma.data},
@@ -112,10 +115,9 @@ const char* pointer_obstacle(const NormForward& args, const Context& context) {
 }
 
 const char* pointer_obstacle(const NormBackward& args, const Context& context) {
-  const void* dx = args.dx.data;
-  if (dx == args.dz.data || dx == args.x.data || dx == args.add.data) return "cuDNN does not work in place";
+  if (same_memory(args.dx, args.dz) || same_memory(args.dx, args.add)) return "cuDNN does not work in place";
   return launch_obstacle({args.dz.data, args.x.data, args.mu.data, args.rsigma.data, args.gamma.data,
-                          args.add.data, dx, args.dgamma.data, args.dbeta.data},
+                          args.add.data, args.dx.data, args.dgamma.data, args.dbeta.data},
                          context);
 }
 

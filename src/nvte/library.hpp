@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <exception>
 
 #include "transformer_engine/transformer_engine.h"
 
@@ -31,6 +32,9 @@ bool serves_config(NVTEQuantizationConfig config);
 
 // The host's function of this name if the call goes there, and otherwise null. `cache` belongs to the name.
 void* route(const char* function, bool servable, std::atomic<void*>& cache);
+
+// The same for a call that `route` kept, and that then failed with `error`.
+void* reroute(const char* function, const std::exception& error, std::atomic<void*>& cache);
 
 // A tensor argument.
 struct Handle {

@@ -58,6 +58,21 @@ bool holds_fp8(const Output& out) {
   return is_fp8((out.rowwise.present() ? out.rowwise : out.columnwise).dtype);
 }
 
+// Gives one direction of MXFP8 data the input's extents, if it has as many elements.
+void reshape_mxfp8(const Operand& input, const Operand& tensor, const Call& call, Direction direction,
+                   Output& out) {
+  const bool rowwise = direction == Direction::Rowwise;
+  View& data = rowwise ? out.rowwise : out.columnwise;
+  if (!data.present()) return;
+  const NVTEBasicTensor declared = rowwise ? tensor.data() : tensor.buffer(kNVTEColumnwiseData);
+  if (element_count(declared, tensor.name()) != element_count(input.data(), input.name())) return;
+  const View model = raw_matrix(input, call);
+  data = View(data.data, data.dtype, model.rows, model.cols, call.device);
+  if (call.query) {
+    (rowwise ? out.rowwise_scale_inv : out.columnwise_scale_inv) = assumed_scale_inv(tensor, data, direction);
+  }
+}
+
 }  // namespace
 
 Output stored_data(const Operand& tensor, const Call& call) {
@@ -103,6 +118,10 @@ Output destination_like(const Operand& input, const Operand& tensor, const Call&
   // data. So programs may declare them loosely, and only the sizes have to be right.
   if (!is_mxfp8(tensor)) require_shape_of(input, tensor);
   Output out = destination(tensor, call, settings);
+  if (is_mxfp8(tensor)) {
+    reshape_mxfp8(input, tensor, call, Direction::Rowwise, out);
+    reshape_mxfp8(input, tensor, call, Direction::Columnwise, out);
+  }
   if (out.scaling == Scaling::PerTensor && out.rowwise.present() && out.columnwise.present() &&
       element_count(tensor.buffer(kNVTEColumnwiseData), tensor.name()) ==
           element_count(tensor.data(), tensor.name())) {

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <exception>
+#include <type_traits>
 
 #include "nvte/buffers.hpp"
 #include "nvte/errors.hpp"
@@ -38,9 +40,16 @@ inline bool serves_call(std::size_t count, const NVTETensor* inputs, NVTETensor*
 template <auto Self, class... Parameters, class... Arguments>
 void serve(const char* function, void (*body)(Parameters...), Arguments... arguments) {
   static std::atomic<void*> cache{nullptr};
+  // The host may accept what we refuse, but not with a workspace whose size came from us.
+  static constexpr bool kHasWorkspace = (std::is_same_v<Parameters, Scratch> || ...);
   void* const host = guarded(function, [&] {
-    void* const elsewhere = route(function, serves_call(Parameters{arguments}...), cache);
-    if (elsewhere == nullptr) body(Parameters{arguments}...);
+    void* elsewhere = route(function, serves_call(Parameters{arguments}...), cache);
+    try {
+      if (elsewhere == nullptr) body(Parameters{arguments}...);
+    } catch (const std::exception& error) {
+      elsewhere = kHasWorkspace ? nullptr : reroute(function, error, cache);
+      if (elsewhere == nullptr) throw;
+    }
     return elsewhere;
   });
   // Outside the guard, so that the host's own errors reach the caller unchanged.

@@ -63,7 +63,7 @@ void check_rule(const Checker& check, const ScaleRule& rule) {
   }
 }
 
-void check_scales(Checker& check, const char* name, const Scales& scales, Scaling scaling,
+void check_scales(Checker& check, const char* name, const ConstScales& scales, Scaling scaling,
                   Direction direction, Extent matrix, Access access) {
   if (!numerics::is_blockwise(scaling)) {
     if (scales.data != nullptr && (scales.rows != 1 || scales.cols != 1)) {

@@ -27,7 +27,7 @@ void check_output(Checker& check, const OutputNames& names, const Output& out, E
 
 void check_scaling(const Checker& check, Scaling scaling, bool swizzled);
 void check_rule(const Checker& check, const ScaleRule& rule);
-void check_scales(Checker& check, const char* name, const Scales& scales, Scaling scaling,
+void check_scales(Checker& check, const char* name, const ConstScales& scales, Scaling scaling,
                   Direction direction, Extent matrix, Access access);
 void check_sums(Checker& check, const char* name, const View& out, bool accumulate, std::int64_t cols);
 

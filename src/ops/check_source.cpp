@@ -5,13 +5,13 @@
 namespace fuse8::ops {
 namespace {
 
-void check_first(Checker& check, const char* name, const ConstView& view) {
-  check.input(name, view, Types::HighPrecision, {}, kElementwise);
+void check_first(Checker& check, const char* name, const ConstView& view, unsigned in_place = kElementwise) {
+  check.input(name, view, Types::HighPrecision, {}, in_place);
 }
 
 void check_alike(Checker& check, const char* name, const ConstView& view, const char* first_name,
-                 const ConstView& first) {
-  check.input(name, view, Types::HighPrecision, Extent{first.rows, first.cols}, kElementwise);
+                 const ConstView& first, unsigned in_place = kElementwise) {
+  check.input(name, view, Types::HighPrecision, Extent{first.rows, first.cols}, in_place);
   check.same_dtype(name, view.dtype, first_name, first.dtype);
 }
 
@@ -29,10 +29,11 @@ void check_matrices(Checker& check, const Gated& s) {
   check_alike(check, "b", s.b, "a", s.a);
 }
 
+// Never in place: a row of 2H narrower values can fill the very bytes of an input row, but in other places.
 void check_matrices(Checker& check, const GatedGrad& s) {
-  check_first(check, "a", s.a);
-  check_alike(check, "b", s.b, "a", s.a);
-  check_alike(check, "grad", s.grad, "a", s.a);
+  check_first(check, "a", s.a, 0);
+  check_alike(check, "b", s.b, "a", s.a, 0);
+  check_alike(check, "grad", s.grad, "a", s.a, 0);
 }
 
 void check_matrices(Checker& check, const Normalized& s) {

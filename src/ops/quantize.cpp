@@ -5,6 +5,7 @@
 #include "core/sources.hpp"
 #include "core/workspace.hpp"
 #include "fuse8/recipe.hpp"
+#include "ops/check_list.hpp"
 #include "ops/check_output.hpp"
 #include "ops/check_source.hpp"
 #include "ops/current_scaling.hpp"
@@ -118,6 +119,7 @@ void quantize_many(std::span<const ConstView> inputs, std::span<const Output> ou
     check_like_first(check, inputs[k], outputs[k], inputs[0], outputs[0]);
     check.finish(context);
   }
+  ops::check_apart(kName, inputs, outputs);
   const ops::Trace trace(kName);
   const Engine& engine = plan::native_engine(kName, inputs[0].device);
   if (outputs[0].scaling == Scaling::Current) {
@@ -130,10 +132,13 @@ void quantize_many(std::span<const ConstView> inputs, std::span<const Output> ou
 void dequantize(const Output& stored, const View& out, const Context& context) {
   Checker check("dequantize", Mode::Call);
   const bool rowwise = stored.rowwise.present();
+  const bool one_scale = !numerics::is_blockwise(stored.scaling);
+  const Scales& own = rowwise ? stored.rowwise_scale_inv : stored.columnwise_scale_inv;
+  const Scales& other = rowwise ? stored.columnwise_scale_inv : stored.rowwise_scale_inv;
   const Dequantized source{
       .data = rowwise ? stored.rowwise : stored.columnwise,
       .scaling = stored.scaling,
-      .scale_inv = rowwise ? stored.rowwise_scale_inv : stored.columnwise_scale_inv,
+      .scale_inv = one_scale && own.data == nullptr ? other : own,
       .direction = rowwise ? Direction::Rowwise : Direction::Columnwise,
       .swizzled = stored.swizzled,
   };
@@ -142,6 +147,9 @@ void dequantize(const Output& stored, const View& out, const Context& context) {
     check.refuse("stored has neither rowwise nor columnwise data, but it needs one of them");
   }
   ops::check_source(check, source);
+  if (one_scale && (stored.scaling != Scaling::PerTensor || stored.scale != nullptr)) {
+    check.pointer("scale_inv", source.scale_inv.data, "scaled data needs one, in either direction");
+  }
   // Transposed data is the source's own matrix, and `out` is that one's transpose.
   const bool transposed = !rowwise && !numerics::is_mx(stored.scaling);
   const numerics::Extent matrix = extent_of(source);

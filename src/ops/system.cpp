@@ -24,6 +24,8 @@ Device device_of(const void* pointer) { return cuda::device_of(pointer); }
 
 std::optional<Device> current_cuda_device() { return cuda::current_device(); }
 
+bool can_run_on(Device device) { return !device.is_cuda() || cuda::has_kernels_for(device); }
+
 int compute_capability(Device device) {
   if (!device.is_cuda()) return 0;
   cuda::engine("compute_capability", device);

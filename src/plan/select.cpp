@@ -31,10 +31,20 @@ CudnnPlan try_cudnn(const char* operation, const Args& args, const NormOptions& 
   if (const char* obstacle = context != nullptr ? cudnn::pointer_obstacle(args, *context) : nullptr) {
     return decline(obstacle);
   }
-  auto plan = std::static_pointer_cast<const cudnn::Plan>(
-      Registry::instance().get(make_key(Backend::Cudnn, args, options, sm_budget),
-                               [&] { return cudnn::plan(args, options, sm_budget); }));
-  return plan->refusal.empty() ? plan : decline(plan->refusal.c_str());
+  CudnnPlan plan;
+  try {
+    plan = std::static_pointer_cast<const cudnn::Plan>(
+        Registry::instance().get(make_key(Backend::Cudnn, args, options, sm_budget),
+                                 [&] { return cudnn::plan(args, options, sm_budget); }));
+  } catch (const DeviceError&) {
+    if (options.backend == Backend::Cudnn) throw;
+    return nullptr;
+  }
+  if (!plan->refusal.empty()) return decline(plan->refusal.c_str());
+  // The size may have been asked for when cuDNN was not an option. `norm_backend` may have no workspace.
+  const std::size_t given = context != nullptr ? context->workspace.bytes : 0;
+  if (options.backend != Backend::Cudnn && given != 0 && given < plan->workspace_bytes) return nullptr;
+  return plan;
 }
 
 }  // namespace

@@ -108,6 +108,45 @@ TEST_P(CudnnChoice, FollowsTheOptionThePointersAndTheFlag) {
   }
 }
 
+TEST_P(CudnnChoice, NullPointersAreNotInPlace) {
+  Arena arena(device());
+  NormForward forward = Forward(arena, {.shape = kShape, .z = {.directions = Directions::Rows}}).args;
+  forward.x.data = forward.z.rowwise.data = nullptr;
+  EXPECT_EQ(norm_backend(forward, kPreferCudnn), Backend::Cudnn);
+  NormBackward backward = Backward(arena, {.shape = kShape}).args;
+  backward.dz.data = backward.x.data = backward.dx.data = nullptr;
+  EXPECT_EQ(norm_backend(backward, kPreferCudnn), Backend::Cudnn);
+}
+
+// Makes a call with the native workspace prefer cuDNN. False if that workspace is enough for cuDNN too.
+template <class Call, class Spec>
+bool check_short_workspace(Device device, const Spec& spec) {
+  const Trace trace(describe(spec));
+  Arena arena(device);
+  Call call(arena, spec);
+  if (norm_workspace_size(call.args, kPreferCudnn) == call.workspace.bytes) return false;
+  call.spec.options.backend = Backend::Cudnn;
+  EXPECT_THROW(call(), ArgumentError);
+  arena.expect_nothing_written();
+  call.spec.options = kPreferCudnn;
+  EXPECT_EQ(norm_backend(call.args, kPreferCudnn, {.workspace = call.workspace}), Backend::Native);
+  call();
+  call.check();
+  arena.expect_intact();
+  return true;
+}
+
+// With few rows the native workspace is at its smallest.
+TEST_P(CudnnChoice, AWorkspaceThatIsTooSmallForCudnnFallsBack) {
+  bool tried = false;
+  for (const Shape shape : {Shape{1, 256}, Shape{2, 32768}}) {
+    tried |= check_short_workspace<Forward>(
+        device(), ForwardSpec{.shape = shape, .z = {.directions = Directions::Rows}});
+    tried |= check_short_workspace<Backward>(device(), BackwardSpec{.shape = shape});
+  }
+  if (!tried) GTEST_SKIP() << "this cuDNN needs no more than the native workspace";
+}
+
 void expect_unsupported(const Arena& arena, const std::string& operation, const Launch& launch) {
   try {
     launch({});
@@ -193,6 +232,8 @@ TEST_P(Backends, KnowTheirMemory) {
   Arena arena(device(), {Layout{.offset = 1}});
   const Matrix& bytes = arena.output("bytes", DType::Byte, {1, 1001});
   EXPECT_TRUE(device_of(bytes.view().data) == device());
+  EXPECT_TRUE(can_run_on(device()));
+  EXPECT_FALSE(can_run_on(Device::cuda(1000)));
   EXPECT_EQ(compute_capability(device()) >= 80, device().is_cuda());
   fill_bytes(bytes.view().data, 0x5A, 1001, device(), {.noop = arena.constant("noop", 1)});
   expect_codes(bytes, {0x5A});

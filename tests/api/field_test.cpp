@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "harness/busy_card.hpp"
 #include "harness/norms.hpp"
 #include "harness/target.hpp"
 
@@ -247,6 +248,50 @@ TEST_P(Field, ScalePadding) {
     }
   }
 }
+
+#ifdef FUSE8_WITH_CUDA
+
+class Busy : public OnTarget {};
+FUSE8_RUN_ON(Busy, Target::Cuda);
+
+// A block that waited for one that has not started would hang until the other kernel gave up.
+TEST_P(Busy, CallsFinishOnTheFewSmsThatAreLeft) {
+  constexpr Shape kLarge{1100, 2048};  // Many more tiles than the free SMs hold.
+  const Stream stream = make_stream(device());
+  for (const int budget : {1, 8, 0}) {
+    const Trace trace("SM budget " + std::to_string(budget));
+    Arena arena(device());
+    // Columnwise output takes the lookahead kernel, whose blocks wait for each other.
+    const Forward forward(arena, {.shape = kLarge, .sm_budget = budget});
+    const Backward backward(arena, {.shape = kLarge, .sm_budget = budget});
+    const TestSource source = make_source(arena, {}, kLarge);
+    const TestOutput out(arena, {}, kLarge);
+    const TestSums dbias(arena, "dbias", {}, kLarge.cols);
+    const Launch cast = prepare_dbias(arena, source.source, out.get(), dbias.get());
+    const auto run = [&] {
+      const Context context{.stream = stream.get(), .sm_budget = budget};
+      forward(context);
+      backward(context);
+      cast(context);
+      wait_for(stream);
+    };
+    run();  // CUDA may wait for the whole device when it first loads a kernel.
+    arena.restore_outputs();
+    {
+      const BusyCard busy(4);
+      if (!busy.spinning()) GTEST_SKIP() << "kernels do not run side by side here, as under a sanitizer";
+      run();
+      EXPECT_TRUE(busy.spinning()) << "the calls waited for the other stream's kernel";
+    }
+    forward.check();
+    backward.check();
+    out.check(source.expected);
+    dbias.check(source.expected);
+    arena.expect_intact();
+  }
+}
+
+#endif
 
 }  // namespace
 }  // namespace fuse8::test

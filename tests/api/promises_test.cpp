@@ -1,6 +1,7 @@
 // What every operation promises: the noop flag, repeatable bits, graph capture, threads and streams.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <future>
 #include <limits>
 
@@ -15,6 +16,9 @@ FUSE8_RUN_ON(Promises, Target::Cpu, Target::Cuda);
 
 class Graphs : public OnTarget {};
 FUSE8_RUN_ON(Graphs, Target::Cuda);
+
+class StreamOrder : public OnTarget {};
+FUSE8_RUN_ON(StreamOrder, Target::Cuda);
 
 constexpr Shape kShape{272, 136};
 
@@ -226,6 +230,87 @@ TEST_P(Graphs, ReplayReadsTheFlagAndTheInputsAnew) {
     replay();
     expect_same_bits(arena.snapshot(), first);
     expect_same_bits(run_afresh(arena, launch), first);
+  }
+}
+
+TEST_P(Graphs, ACallIsAtMostTwoKernelsAndAMemset) {
+  const Stream stream = make_stream(device());
+  for (const Operation& operation : every_operation()) {
+    const Trace trace(operation.name);
+    Arena arena(device());
+    const Launch launch = operation.prepare(arena);
+    const NodeCounts nodes = count_nodes(stream, [&] { launch({.stream = stream.get()}); });
+    // Current scaling reads its source once more.
+    const bool current = operation.name.find(name(Scaling::Current)) != std::string::npos;
+    EXPECT_GE(nodes.kernels + nodes.memsets, 1);
+    EXPECT_LE(nodes.kernels, current ? 3 : 2);
+    EXPECT_LE(nodes.memsets, 1);
+    EXPECT_EQ(nodes.others, 0);
+  }
+}
+
+// Each call reads what the one before it wrote, and most overwrite what that one read.
+std::vector<Launch> prepare_chain(Arena& arena, Index n) {
+  const View a = arena.output("a", DType::BF16, {n, n}).randomize(1).view();
+  const View b = arena.output("b", DType::BF16, {n, n}).view();
+  const View gamma =
+      arena.input("gamma", DType::BF16, {1, n}).randomize(2, {.center = 1, .spread = 1}).view();
+  const View rsigma = arena.output("rsigma", DType::F32, {1, n}).view();
+  const View dgamma = arena.output("dgamma", DType::F32, {1, n}).view();
+  const ColumnSums dbias = TestSums(arena, "dbias", {.accumulate = true}, n).get();
+  const Output fp8 =
+      TestOutput(arena, {.scaling = Scaling::Current, .directions = Directions::Rows}, {n, n}).get();
+
+  const NormOptions rms{.kind = Norm::Rms};
+  const Output into_b{.rowwise = b};
+  const Output turned_into_b{.columnwise = b};
+  const NormForward by_rows{.x = a, .gamma = gamma, .z = into_b, .rsigma = rsigma};
+  const NormForward by_tiles{.x = b, .gamma = gamma, .z = {.columnwise = a}, .rsigma = rsigma};
+  const NormBackward backward{.dz = a, .x = b, .rsigma = rsigma, .gamma = gamma, .dx = a, .dgamma = dgamma};
+  const Workspace workspace = arena.workspace(std::max(
+      {norm_workspace_size(by_rows, rms), norm_workspace_size(by_tiles, rms),
+       norm_workspace_size(backward, rms), quantize_dbias_workspace_size(Values{a}, turned_into_b, dbias)}));
+  const auto scratch = [workspace](Context context) {
+    context.workspace = workspace;
+    return context;
+  };
+  const std::vector<ConstView> inputs(1, a);
+  const std::vector<Output> outputs(1, into_b);
+  return {[=](Context context) { norm_forward(by_rows, rms, scratch(context)); },
+          [=](Context context) { transpose(b, a, context); },
+          [=](Context context) {
+            quantize(Activated{Activation::Silu, a}, into_b, context);
+          },
+          [=](Context context) { norm_forward(by_tiles, rms, scratch(context)); },
+          [=](Context context) { norm_backward(backward, rms, scratch(context)); },
+          [=](Context context) { quantize_dbias(Values{a}, turned_into_b, dbias, scratch(context)); },
+          [=](Context context) { quantize(Values{b}, fp8, context); },
+          [=](Context context) { dequantize(fp8, a, context); },
+          [=](Context context) { quantize_many(inputs, outputs, context); },
+          [=](Context context) { swap_first_dims(b, 16, n / 16, a, context); }};
+}
+
+// With programmatic dependent launch a kernel starts before the one before it has finished. Every block of
+// the small size can start early, and the large one takes several waves.
+TEST_P(StreamOrder, DependentCallsNeedNoSynchronization) {
+  const Stream stream = make_stream(device());
+  for (const Index n : {512, 5120}) {
+    const Trace trace(describe(Shape{n, n}));
+    Arena arena(device());
+    const std::vector<Launch> chain = prepare_chain(arena, n);
+    const auto run = [&](bool wait) {
+      arena.restore_outputs();
+      for (int round = 0; round < 3; ++round) {
+        for (const Launch& launch : chain) {
+          launch({.stream = stream.get()});
+          if (wait) wait_for(stream);
+        }
+      }
+      return arena.snapshot();
+    };
+    const Snapshot wanted = run(true);
+    for (int attempt = 0; attempt < 3; ++attempt) expect_same_bits(run(false), wanted);
+    arena.expect_intact();
   }
 }
 

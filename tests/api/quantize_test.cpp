@@ -1,6 +1,8 @@
 // Every source into every output.
 #include <fmt/format.h>
 
+#include <type_traits>
+
 #include "harness/sources.hpp"
 #include "harness/target.hpp"
 
@@ -275,6 +277,47 @@ TEST_P(Quantize, DequantizeUndoesEveryScaling) {
       arena.expect_intact();
     }
   }
+}
+
+TEST_P(Quantize, DequantizeTakesTheOneScaleFromEitherDirection) {
+  Arena arena(device());
+  const View data = arena.input("data", DType::E4M3, {4, 4}).set({3.0}).view();
+  const Scales scale_inv = as_scales(arena.input("scale_inv", DType::F32).set({0.5}));
+  for (const Output& stored :
+       {Output{.rowwise = data, .columnwise_scale_inv = scale_inv},
+        Output{.columnwise = data, .scaling = Scaling::Current, .rowwise_scale_inv = scale_inv}}) {
+    const Matrix& out = arena.output("out", DType::F32, {4, 4});
+    dequantize(stored, out.view());
+    EXPECT_EQ(out.values(), std::vector<double>(16, 1.5));
+  }
+}
+
+TEST_P(Quantize, DequantizedTakesReadOnlyScales) {
+  static_assert(std::is_convertible_v<Scales, ConstScales> && !std::is_convertible_v<ConstScales, Scales>);
+  static_assert(Scales{.rows = 2}.cols == 1);
+  Arena arena(device());
+  const View data = arena.input("data", DType::E4M3, {4, 4}).set({3.0}).view();
+  const float* scale_inv = arena.constant("scale_inv", 0.5);
+  const Matrix& out = arena.output("out", DType::F32, {4, 4});
+  quantize(Dequantized{.data = data, .scale_inv = {scale_inv}}, {.rowwise = out.view()});
+  EXPECT_EQ(out.values(), std::vector<double>(16, 1.5));
+}
+
+TEST_P(Quantize, ManyIntoColumnsOfOneMatrixWithOneAmax) {
+  Arena arena(device());
+  const TestSource source = make_source(arena, {}, {40, 48});
+  const ConstView x = std::get<Values>(source.source).x;
+  const TestOutput whole(arena, {.directions = Directions::Rows, .scale_inv = false}, {40, 48});
+  std::vector<ConstView> inputs;
+  std::vector<Output> outputs;
+  for (const Index first : {16, 0, 32}) {
+    inputs.push_back(x.columns(first, 16));
+    outputs.push_back(whole.get());
+    outputs.back().rowwise = whole.get().rowwise.columns(first, 16);
+  }
+  quantize_many(inputs, outputs);
+  whole.check(source.expected);
+  arena.expect_intact();
 }
 
 TEST_P(Quantize, ManyIntoEveryOutput) {

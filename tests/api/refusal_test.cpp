@@ -196,6 +196,23 @@ TEST_P(Refusal, Dbias) {
                  [&] { quantize_dbias_workspace_size(Values{valid.x}, valid.out, valid.dbias); });
 }
 
+// 20 BF16 inputs and 40 FP8 results take the same bytes of a row.
+TEST_P(Refusal, GatedGradInPlace) {
+  Arena arena(device());
+  const auto half = [&](const char* label) {
+    return arena.input(label, DType::BF16, {6, 20}).randomize(1).view();
+  };
+  const View grad = half("grad");
+  const View a = half("a");
+  const View b = half("b");
+  for (const View& input : {grad, a, b}) {
+    const Output out{.rowwise = View(input.data, DType::E4M3, 6, 40, device())};
+    expect_refusal(arena, "quantize", "overlaps", [&] {
+      quantize(GatedGrad{Activation::Silu, grad, a, b}, out);
+    });
+  }
+}
+
 // The first tensor is valid, and must stay unwritten.
 TEST_P(Refusal, QuantizeMany) {
   struct Args {
@@ -217,7 +234,41 @@ TEST_P(Refusal, QuantizeMany) {
   b.refused("tensor 1: out.scaling is Current");
   b.args.outputs[1].rule.power_of_two = true;
   b.refused("tensor 1: out.rule");
+  b.args.outputs[1].rowwise = first.out.rowwise;
+  b.refused("overlaps out.rowwise of tensor 0");
+  b.args.outputs[1].columnwise.data = first.out.rowwise.data;
+  b.refused("tensor 1: out.columnwise at");
+  b.args.outputs[1].rowwise.data = const_cast<void*>(first.x.data);
+  b.refused("overlaps x of tensor 0");
+  b.args.outputs[1].columnwise_scale_inv = first.out.rowwise_scale_inv;
+  b.refused("overlaps out.rowwise_scale_inv of tensor 0");
+  b.args.outputs[1].scale = static_cast<const float*>(first.out.columnwise_scale_inv.data);
+  b.refused("tensor 1: out.scale at");
+  b.args.outputs[1].rowwise_scale_inv = {first.out.amax};
+  b.refused("overlaps out.amax of tensor 0");
   b.accepted();
+}
+
+TEST_P(Refusal, QuantizeManyWithSharedBlockScales) {
+  for (const Scaling scaling : {Scaling::Block1D, Scaling::MXFP8}) {
+    Arena arena(device());
+    const TileArgs first = tile_args(arena, {.scaling = scaling});
+    const TileArgs second = tile_args(arena, {.scaling = scaling});
+    const std::vector<ConstView> inputs = {first.x, second.x};
+    std::vector<Output> outputs = {first.out, second.out};
+    outputs[1].columnwise_scale_inv.data = static_cast<float*>(first.out.columnwise_scale_inv.data) + 1;
+    expect_refusal(arena, "quantize_many", "overlaps out.columnwise_scale_inv of tensor 0",
+                   [&] { quantize_many(inputs, outputs); });
+  }
+}
+
+TEST_P(Refusal, DequantizeOfScaledDataWithNoInverseScale) {
+  Arena arena(device());
+  const View out = arena.output("out", DType::F32, kShape).view();
+  for (const Scaling scaling : {Scaling::PerTensor, Scaling::Current, Scaling::FromAmax}) {
+    const TestOutput stored(arena, {.scaling = scaling, .scale_inv = false}, kShape);
+    expect_refusal(arena, "dequantize", "scale_inv is null", [&] { dequantize(stored.get(), out); });
+  }
 }
 
 TEST_P(Refusal, TransposesAndDequantize) {

@@ -6,7 +6,7 @@ target_link_libraries(fuse8_nvte_tests PRIVATE
   GTest::gtest_main GTest::gmock Threads::Threads fuse8 fuse8_nvte fuse8_support)
 gtest_discover_tests(fuse8_nvte_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
-# programs_test.cpp runs these three. It finds them beside itself, and in ../lib.
+# programs_test.cpp runs these. It finds them beside itself, and in ../lib.
 add_executable(fuse8_nvte_c_program programs/c_program.c)
 target_link_libraries(fuse8_nvte_c_program PRIVATE fuse8_nvte)
 # The C++ linker brings in the sanitizer runtimes that the libraries may have been built with.
@@ -26,4 +26,9 @@ target_include_directories(fuse8_stand_in_host PRIVATE ${PROJECT_SOURCE_DIR}/inc
 target_link_options(fuse8_stand_in_host PRIVATE "LINKER:-soname,libtransformer_engine.so")
 set_target_properties(fuse8_stand_in_host PROPERTIES CXX_VISIBILITY_PRESET default NO_SONAME ON)
 
-add_dependencies(fuse8_nvte_tests fuse8_nvte_c_program fuse8_overlay_driver fuse8_stand_in_host fuse8_overlay)
+add_library(fuse8_stand_in_driver MODULE programs/stand_in_driver.cpp)
+target_link_options(fuse8_stand_in_driver PRIVATE "LINKER:-soname,libcuda.so.1")
+set_target_properties(fuse8_stand_in_driver PROPERTIES CXX_VISIBILITY_PRESET default NO_SONAME ON)
+
+add_dependencies(fuse8_nvte_tests
+  fuse8_nvte_c_program fuse8_overlay_driver fuse8_stand_in_host fuse8_stand_in_driver fuse8_overlay)

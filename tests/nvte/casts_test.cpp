@@ -62,6 +62,38 @@ TEST_P(NvteTest, SwizzlesMxfp8Scales) {
   expect_holds(q, x.values());
 }
 
+TEST_P(NvteTest, AnMxfp8OutputMayBeDeclaredFlat) {
+  const Dims dims = {130, 160};
+  const TestTensor x = random_input(dims);
+  for (const bool with_dbias : {false, true}) {
+    TestTensor q = output(dims, NVTE_MXFP8_1D_SCALING);
+    const auto declare = [&](const Dims& shape) {
+      q.relabel(kNVTERowwiseData, DType::kFloat8E4M3, shape);
+      q.relabel(kNVTEColumnwiseData, DType::kFloat8E4M3, shape);
+    };
+    declare(Dims{dims[0] * dims[1] - 1});
+    expect_refused("must be [130, 160]", [&] { nvte_quantize(x, q, nullptr); });
+    declare(Dims{dims[0] * dims[1]});
+    if (with_dbias) {
+      const TestTensor dbias = plain({160});
+      with_workspace([&](NVTETensor workspace) { nvte_quantize_dbias(x, q, dbias, workspace, nullptr); });
+    } else {
+      nvte_quantize(x, q, nullptr);
+    }
+    declare(dims);
+    expect_holds(q, x.values());
+  }
+}
+
+TEST_P(NvteTest, DequantizesWithTheOtherDirectionsInverseScale) {
+  TestTensor q = plain({1, 2}, DType::kFloat8E4M3, {2, 6});
+  q.wrapper.set_rowwise_scale_inv(nullptr, DType::kFloat32, {1});
+  q.allocate(kNVTEColumnwiseScaleInv, DType::kFloat32, {1}, {0.5});
+  const TestTensor back = plain({1, 2});
+  nvte_dequantize(q, back, nullptr);
+  EXPECT_EQ(back.values(), Values({1, 3}));
+}
+
 TEST_P(NvteTest, ConfigShapesTheScales) {
   const TestTensor x = plain({2, 1}, DType::kFloat32, {448, 3});
   QuantizationConfigWrapper config;

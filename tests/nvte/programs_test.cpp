@@ -22,9 +22,9 @@ std::string run(const std::string& command) {
 }
 
 // AddressSanitizer would otherwise insist on being loaded first.
-std::string preloaded(const std::string& command) {
-  return "ASAN_OPTIONS=\"$ASAN_OPTIONS:verify_asan_link_order=0\" LD_PRELOAD=../lib/libfuse8_overlay.so " +
-         command;
+std::string preloaded(const std::string& command, const std::string& more_libraries = "") {
+  return "ASAN_OPTIONS=\"$ASAN_OPTIONS:verify_asan_link_order=0\" LD_PRELOAD=../lib/libfuse8_overlay.so" +
+         more_libraries + " " + command;
 }
 
 std::string drive(const std::string& scenario, const std::string& environment = "FUSE8_LOG=1") {
@@ -97,6 +97,31 @@ TEST(Overlay, PassesNvfp4OnAndServesWhatTheHostCallsMeanwhile) {
 TEST(Overlay, PassesOnWhatOnlyANewerHostUnderstands) {
   const std::string printed = drive("unknown", "FUSE8_LOG=1 STAND_IN_VERSION=new");
   expect_contains(printed, "nvte_quantize_v2: 1 served, 4 passed on");
+}
+
+TEST(Overlay, PassesOnWhatItRefusesUnlessItSizedTheWorkspace) {
+  const std::string printed = drive("refused");
+  expect_contains(printed, "nvte_quantize_v2: 0 served, 1 passed on");
+  EXPECT_EQ(occurrences(printed, "host: nvte_quantize_v2"), 1) << printed;
+  expect_contains(printed, "refused: nvte_quantize_dbias: input has a scale");
+  expect_contains(printed, "nvte_quantize_dbias: 2 served, 2 passed on");
+}
+
+// The stand-in driver leaves fuse8 without a device, in every build and on every machine.
+std::string drive_with_gpus(int count, const std::string& scenario) {
+  return run("FUSE8_LOG=1 STAND_IN_GPUS=" + std::to_string(count) + " " +
+             preloaded("./fuse8_overlay_driver ../lib/libfuse8_stand_in_host.so " + scenario,
+                       ":../lib/libfuse8_stand_in_driver.so"));
+}
+
+TEST(Overlay, PassesEverythingOnWhenOnlyTheHostCanUseTheGpu) {
+  const std::string printed = drive_with_gpus(1, "unchecked");
+  expect_contains(printed, "nvte_quantize_v2: 0 served, 1 passed on");
+  expect_contains(printed, "nvte_quantize_dbias: 0 served, 2 passed on");
+}
+
+TEST(Overlay, ServesHostMemoryWhenTheDriverFindsNoGpu) {
+  expect_contains(drive_with_gpus(0, "served"), "nvte_quantize_v2: 2 served, 0 passed on");
 }
 
 TEST(Overlay, SwitchesReachBothLibraries) {

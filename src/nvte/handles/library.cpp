@@ -20,4 +20,8 @@ bool serves_config(NVTEQuantizationConfig /*config*/) { return true; }
 
 void* route(const char* /*function*/, bool /*servable*/, std::atomic<void*>& /*cache*/) { return nullptr; }
 
+void* reroute(const char* /*function*/, const std::exception& /*error*/, std::atomic<void*>& /*cache*/) {
+  return nullptr;
+}
+
 }  // namespace fuse8::nvte

@@ -78,10 +78,10 @@ void uncast(Handle input, Handle output, cudaStream_t stream) {
   const Output stored = stored_data(x, call);
   const View values = plain_matrix(out, call);
   // The C++ API would take a null scale_inv for 1.
-  const bool rowwise = stored.rowwise.present();
-  const View& data = rowwise ? stored.rowwise : stored.columnwise;
-  const Scales& scale_inv = rowwise ? stored.rowwise_scale_inv : stored.columnwise_scale_inv;
-  if (is_fp8(data.dtype) && data.rows != 0 && data.cols != 0 && scale_inv.data == nullptr) {
+  const View& data = stored.rowwise.present() ? stored.rowwise : stored.columnwise;
+  const bool has_scale_inv =
+      stored.rowwise_scale_inv.data != nullptr || stored.columnwise_scale_inv.data != nullptr;
+  if (is_fp8(data.dtype) && data.rows != 0 && data.cols != 0 && !has_scale_inv) {
     fail("input's scale_inv has a null pointer; the data cannot be decoded without it");
   }
   dequantize(stored, values, {.stream = stream});

@@ -3,8 +3,10 @@
 
 #include <atomic>
 #include <cstddef>
+#include <optional>
 
 #include "core/fail.hpp"
+#include "fuse8/system.hpp"
 #include "nvte/buffers.hpp"
 #include "nvte/library.hpp"
 #include "nvte/overlay/fields.hpp"
@@ -84,6 +86,38 @@ const Host& host() {
   return *instance;
 }
 
+bool counts_a_gpu(void* driver) {
+  const auto init = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+  int count = 0;
+  return init != nullptr && get_count != nullptr && init(0) == 0 && get_count(&count) == 0 && count > 0;
+}
+
+// TransformerEngine links the driver, so that it is loaded on a machine with no GPU too.
+bool process_has_a_gpu() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  if (driver == nullptr) return false;  // Not remembered: it may be loaded later.
+  static const bool found = counts_a_gpu(driver);
+  dlclose(driver);
+  return found;
+}
+
+// Without a usable device of its own, fuse8 would take the program's device memory for the host's.
+bool serves_this_machine() {
+  const std::optional<Device> device = current_cuda_device();
+  return device.has_value() ? can_run_on(*device) : !process_has_a_gpu();
+}
+
+// Null if the host lacks it.
+void* host_function(const char* function, std::atomic<void*>& cache) {
+  void* target = cache.load();
+  if (target == nullptr) {
+    target = dlsym(host().library, function);
+    cache.store(target);
+  }
+  return target;
+}
+
 }  // namespace
 
 const Accessors& handle_accessors() { return host().accessors; }
@@ -102,7 +136,9 @@ bool serves_tensor(NVTETensor tensor) {
   NVTEBasicTensor data{};
   owner.params.read(tensor, kNVTERowwiseData, &data, sizeof(data));
   if (!present(data)) owner.params.read(tensor, kNVTEColumnwiseData, &data, sizeof(data));
-  return (!present(data) || is_computable(data.dtype)) && !owner.params.any_unserved_set(tensor);
+  const bool fp8 = data.dtype == kNVTEFloat8E4M3 || data.dtype == kNVTEFloat8E5M2;
+  const bool dtype_fits = mode == NVTE_DELAYED_TENSOR_SCALING ? is_computable(data.dtype) : fp8;
+  return (!present(data) || dtype_fits) && !owner.params.any_unserved_set(tensor);
 }
 
 bool serves_config(NVTEQuantizationConfig config) {
@@ -111,19 +147,22 @@ bool serves_config(NVTEQuantizationConfig config) {
 
 // No lock is held once this returns, so the host may call back into the overlay.
 void* route(const char* function, bool servable, std::atomic<void*>& cache) {
-  const Host& owner = host();
-  const bool served = servable && owner.overlaid;
+  const bool served = host().overlaid && servable && serves_this_machine();
   log_call(function, served);
   if (served) return nullptr;
-  void* target = cache.load();
+  void* const target = host_function(function, cache);
   if (target == nullptr) {
-    target = dlsym(owner.library, function);
-    if (target == nullptr) {
-      fail<UnsupportedError>(
-          "fuse8 does not serve these arguments, and the host library has no such function");
-    }
-    cache.store(target);
+    fail<UnsupportedError>("fuse8 does not serve this call, and the host library has no such function");
   }
+  return target;
+}
+
+void* reroute(const char* function, const std::exception& error, std::atomic<void*>& cache) {
+  // Only these two promise that nothing was written.
+  const bool refused = dynamic_cast<const ArgumentError*>(&error) != nullptr ||
+                       dynamic_cast<const UnsupportedError*>(&error) != nullptr;
+  void* const target = refused ? host_function(function, cache) : nullptr;
+  if (target != nullptr) log_rerouted(function);
   return target;
 }
 

@@ -49,4 +49,13 @@ void log_call(const char* function, bool served) {
   ++(served ? counts.served : counts.passed_on);
 }
 
+void log_rerouted(const char* function) {
+  Log* log = active_log();
+  if (log == nullptr) return;
+  const std::lock_guard<std::mutex> lock(log->mutex);
+  Counts& counts = log->functions[function];
+  --counts.served;
+  ++counts.passed_on;
+}
+
 }  // namespace fuse8::nvte

@@ -201,10 +201,11 @@ Expected dequantized(const Dequantized& source, const Matrix& data, const Matrix
   }
   const std::vector<double> stored = data.values();
   const Index cols = data.shape().cols;
+  const Scales layout{nullptr, source.scale_inv.rows, source.scale_inv.cols};
   Expected expected{data.shape(), Origin::Exact};
   for (Index k = 0; k < std::ssize(stored); ++k) {
     const Index at = reference::scale_offset(source.scaling, mx ? source.direction : Direction::Rowwise,
-                                             source.swizzled, source.scale_inv, k / cols, k % cols);
+                                             source.swizzled, layout, k / cols, k % cols);
     expected.values.push_back({static_cast<float>(stored[k] * factors.at(at))});
   }
   return expected;

@@ -5,6 +5,7 @@
 #endif
 
 #include <stdexcept>
+#include <vector>
 
 #include "support/buffer.hpp"
 
@@ -37,7 +38,14 @@ Stream make_stream(Device device) {
   return std::shared_ptr<CUstream_st>(stream, cudaStreamDestroy);
 }
 
-std::function<void()> capture(const Stream& stream, const std::function<void()>& enqueue) {
+void wait_for(const Stream& stream) {
+  if (stream == nullptr) return;
+  check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream.get())), "cudaStreamSynchronize");
+}
+
+namespace {
+
+std::shared_ptr<CUgraph_st> capture_graph(const Stream& stream, const std::function<void()>& enqueue) {
   auto* const handle = static_cast<cudaStream_t>(stream.get());
   cudaGraph_t graph = nullptr;
   check_cuda(cudaStreamBeginCapture(handle, cudaStreamCaptureModeGlobal), "cudaStreamBeginCapture");
@@ -48,9 +56,33 @@ std::function<void()> capture(const Stream& stream, const std::function<void()>&
     throw;
   }
   check_cuda(cudaStreamEndCapture(handle, &graph), "cudaStreamEndCapture");
-  const std::shared_ptr<CUgraph_st> graph_owner(graph, cudaGraphDestroy);
+  return std::shared_ptr<CUgraph_st>(graph, cudaGraphDestroy);
+}
+
+}  // namespace
+
+NodeCounts count_nodes(const Stream& stream, const std::function<void()>& enqueue) {
+  const std::shared_ptr<CUgraph_st> graph = capture_graph(stream, enqueue);
+  std::size_t count = 0;
+  check_cuda(cudaGraphGetNodes(graph.get(), nullptr, &count), "cudaGraphGetNodes");
+  if (count == 0) return {};
+  std::vector<cudaGraphNode_t> nodes(count);
+  check_cuda(cudaGraphGetNodes(graph.get(), nodes.data(), &count), "cudaGraphGetNodes");
+  NodeCounts counts;
+  for (cudaGraphNode_t node : nodes) {
+    cudaGraphNodeType type{};
+    check_cuda(cudaGraphNodeGetType(node, &type), "cudaGraphNodeGetType");
+    ++(type == cudaGraphNodeTypeKernel   ? counts.kernels
+       : type == cudaGraphNodeTypeMemset ? counts.memsets
+                                         : counts.others);
+  }
+  return counts;
+}
+
+std::function<void()> capture(const Stream& stream, const std::function<void()>& enqueue) {
+  const std::shared_ptr<CUgraph_st> graph = capture_graph(stream, enqueue);
   cudaGraphExec_t instance = nullptr;
-  check_cuda(cudaGraphInstantiateWithFlags(&instance, graph, 0), "cudaGraphInstantiateWithFlags");
+  check_cuda(cudaGraphInstantiateWithFlags(&instance, graph.get(), 0), "cudaGraphInstantiateWithFlags");
   const std::shared_ptr<CUgraphExec_st> executable(instance, cudaGraphExecDestroy);
   return [executable, stream] {
     check_cuda(cudaGraphLaunch(executable.get(), static_cast<cudaStream_t>(stream.get())), "cudaGraphLaunch");
@@ -60,6 +92,12 @@ std::function<void()> capture(const Stream& stream, const std::function<void()>&
 #else
 
 Stream make_stream(Device /*device*/) { return nullptr; }
+
+void wait_for(const Stream& /*stream*/) {}
+
+NodeCounts count_nodes(const Stream& /*stream*/, const std::function<void()>& /*enqueue*/) {
+  throw std::logic_error("this build has no CUDA");
+}
 
 std::function<void()> capture(const Stream& /*stream*/, const std::function<void()>& /*enqueue*/) {
   throw std::logic_error("this build has no CUDA");

@@ -32,8 +32,20 @@ class OnTarget : public ::testing::TestWithParam<Target> {
 using Stream = std::shared_ptr<void>;
 Stream make_stream(Device device);
 
+// Waits for this stream alone.
+void wait_for(const Stream& stream);
+
 // Captures what `enqueue` puts on the stream, in the mode that forbids allocation and synchronization.
 // The result replays it.
 std::function<void()> capture(const Stream& stream, const std::function<void()>& enqueue);
+
+struct NodeCounts {
+  int kernels = 0;
+  int memsets = 0;
+  int others = 0;
+};
+
+// Captures likewise, and runs nothing.
+NodeCounts count_nodes(const Stream& stream, const std::function<void()>& enqueue);
 
 }  // namespace fuse8::test

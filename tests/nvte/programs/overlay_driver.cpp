@@ -3,7 +3,7 @@
 //   FUSE8_LOG=1 LD_PRELOAD=libfuse8_overlay.so fuse8_overlay_driver HOST_LIBRARY SCENARIO [global]
 //
 // All memory is the host's. `served`, `switches` and `stochastic` launch nothing in the host library, so they
-// work over the real TransformerEngine too. `nvfp4` and `unknown` need the stand-in.
+// work over the real TransformerEngine too. The others need the stand-in.
 #include <dlfcn.h>
 
 #include <array>
@@ -200,14 +200,35 @@ void unknown() {
   Cast(static_cast<NVTEScalingMode>(5)).run();
 }
 
+// Calls that fuse8 could serve, with no check on who did.
+void unchecked() {
+  Cast cast;
+  cast.run();
+  cast_with_dbias(cast);
+}
+
+// A scale on a high-precision input, without a workspace and with one; then high-precision data in mode 1.
+void refused() {
+  float scale = 2;
+  Cast scaled;
+  scaled.x.set(kNVTEScale, NVTEBasicTensor{&scale, kNVTEFloat32, kOne});
+  scaled.run();
+  print_refusal([&] { cast_with_dbias(scaled); });
+  require(scaled.rowwise == Codes{}, "a refused call wrote something");
+
+  std::array<float, 4> result{};
+  Cast wide(NVTE_MXFP8_1D_SCALING);
+  wide.q.set(kNVTERowwiseData, NVTEBasicTensor{result.data(), kNVTEFloat32, kSquare});
+  cast_with_dbias(wide);
+}
+
 void drive(const std::vector<std::string>& arguments) {
-  const std::map<std::string, void (*)()> scenarios = {{"served", served},
-                                                       {"switches", switches},
-                                                       {"stochastic", stochastic},
-                                                       {"nvfp4", nvfp4},
-                                                       {"unknown", unknown}};
+  const std::map<std::string, void (*)()> scenarios = {
+      {"served", served},   {"switches", switches},   {"stochastic", stochastic}, {"nvfp4", nvfp4},
+      {"unknown", unknown}, {"unchecked", unchecked}, {"refused", refused}};
   require(arguments.size() >= 2 && scenarios.count(arguments[1]) != 0,
-          "usage: fuse8_overlay_driver HOST_LIBRARY served|switches|stochastic|nvfp4|unknown [global]");
+          "usage: fuse8_overlay_driver HOST_LIBRARY "
+          "served|switches|stochastic|nvfp4|unknown|unchecked|refused [global]");
   require(dlsym(RTLD_DEFAULT, "nvte_create_tensor") == nullptr, "the overlay exports a handle function");
   print_refusal([] { symbol<decltype(nvte_quantize)>("nvte_quantize")(nullptr, nullptr, nullptr); });
 
