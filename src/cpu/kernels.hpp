@@ -17,6 +17,21 @@ struct RowStatistics {
 };
 
 // With y the standardized input and d = gamma * dz: the sums of d and of d * y.
+// Runs that are about to be read and written, and the sizes of their elements.
+struct Upcoming {
+  const char* read;
+  const char* write;
+  int read_size;
+  int write_size;
+};
+
+// Sums of x - pivot and of its square.
+struct Moments {
+  double pivot;
+  double sum;
+  double squares;
+};
+
 struct GradSums {
   double d;
   double dy;
@@ -41,8 +56,7 @@ struct Kernels {
   void (*raise_maxima)(float* maxima, const float* values, Index count);
 
   // The order of each sum depends on `count` alone.
-  double (*sum)(const float* values, Index count);
-  double (*sum_of_squares)(const float* values, float centre, Index count);
+  Moments (*moments)(const float* values, Index count, bool centered, const Upcoming& upcoming);
   GradSums (*grad_sums)(const float* x, const float* dz, const float* gamma, RowStatistics row, Index count);
 
   void (*apply_gamma_mode)(GammaMode mode, DType dtype, float* gamma, Index count);

@@ -28,30 +28,36 @@ void add_residual(const NormForward& args, Index row) {
   });
 }
 
-// The runs' sums are added in double, so the error does not grow with the width.
-template <class SumOfRun>
-float row_mean(const ConstView& x, Index row, const SumOfRun& sum_of_run) {
+// The runs are merged in double, so the error does not grow with the width.
+Moments row_moments(const ConstView& x, const ConstView& z, Index row, bool centered) {
   alignas(64) float values[kLongestRun];
-  double total = 0.0;
+  Moments total{};
   for_each_run(x.cols, [&](Index col, Index count) {
     load_run(x, row, col, count, values);
-    total += sum_of_run(values, count);
+    const Upcoming upcoming{address(x, std::min(row + 1, x.rows - 1), col), address(z, row, col),
+                            size_of(x.dtype), size_of(z.dtype)};
+    const Moments run = kernels().moments(values, count, centered, upcoming);
+    if (col == 0) total.pivot = run.pivot;
+    const double shift = run.pivot - total.pivot;
+    const double moved = run.sum + static_cast<double>(count) * shift;
+    total.sum += moved;
+    total.squares += centered ? run.squares + shift * (moved + run.sum) : run.squares;
   });
-  return static_cast<float>(total / static_cast<double>(std::max<Index>(x.cols, 1)));
+  return total;
 }
 
 // Writes a row's sum and statistics.
 void prepare_row(const NormForward& args, const NormOptions& options, Index row) {
   if (args.residual.present()) add_residual(args, row);
   const ConstView x = normalized_input(args);
-  float mu = 0.0F;
-  if (options.kind == Norm::Layer) {
-    mu = row_mean(x, row, kernels().sum);
-    float_at(args.mu, 0, row) = mu;
-  }
-  const float variance = row_mean(
-      x, row, [mu](const float* values, Index count) { return kernels().sum_of_squares(values, mu, count); });
-  float_at(args.rsigma, 0, row) = numerics::inverse_sigma(variance, options.epsilon);
+  const bool centered = options.kind == Norm::Layer;
+  const Moments total =
+      row_moments(x, args.z.rowwise.present() ? ConstView(args.z.rowwise) : x, row, centered);
+  const auto width = static_cast<double>(args.x.cols);
+  const double shift = centered ? total.sum / width : 0.0;
+  if (centered) float_at(args.mu, 0, row) = static_cast<float>(total.pivot + shift);
+  const double variance = std::max(total.squares / width - shift * shift, 0.0);
+  float_at(args.rsigma, 0, row) = numerics::inverse_sigma(static_cast<float>(variance), options.epsilon);
 }
 
 float run_panel(const NormForward& args, const NormOptions& options, const TilePass& pass, Index panel) {

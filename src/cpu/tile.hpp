@@ -39,11 +39,13 @@ struct TileGrid {
   Index height = kTile;
   Index width = kTile;
 
-  // Flat tiles, for work that never looks down a column: memory streams faster in long runs.
-  static TileGrid strips(numerics::Extent extent) {
+  // Flat tiles that stay in L1, for work that never looks down a column. Memory streams faster in long runs,
+  // but a
+  // source with weights wants rows to share them.
+  static TileGrid strips(numerics::Extent extent, bool has_weights) {
     static_assert(kLongestRun % kTile == 0, "a strip must not split a block of any scaling");
-    const Index run = std::clamp<Index>(extent.cols, kTile, kLongestRun);
-    return {extent, kTileElements / run, run};
+    const Index run = std::clamp<Index>(extent.cols, kTile, has_weights ? kLongestRun / 4 : kLongestRun);
+    return {extent, 2 * kLongestRun / run, run};
   }
 
   [[nodiscard]] Index down() const { return numerics::ceil_div(matrix.rows, height); }

@@ -12,8 +12,9 @@ namespace fuse8::cpu {
 TilePass::TilePass(const Source& source, const Output& out, const ColumnSums& dbias,
                    const Workspace& workspace)
     : source_(source),
-      grid_(TileSink::takes_strips(out) && !dbias.out.present() ? TileGrid::strips(extent_of(source))
-                                                                : TileGrid{extent_of(source)}),
+      grid_(TileSink::takes_strips(out) && !dbias.out.present()
+                ? TileGrid::strips(extent_of(source), std::holds_alternative<Normalized>(source))
+                : TileGrid{extent_of(source)}),
       sink_(source, out),
       partials_(dbias, workspace, grid_.down()) {}
 

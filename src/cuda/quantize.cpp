@@ -101,6 +101,8 @@ bool launch_flat(const Queue& queue, SourceType source, const Output& out) {
   if (!visit_elementwise(source, check) || !dense) return false;
 
   const std::int64_t total = rows * cols;
+  // The last row takes a second kernel, which neither pass of current scaling has to spare.
+  if (total % kTile != 0 && (!has_data(out) || out.scaling == Scaling::FromAmax)) return false;
   const auto launch_part = [&](std::int64_t first, std::int64_t part_rows, std::int64_t part_cols) {
     const auto cut = [&](auto& view) {
       if (view.present()) view = {view.columns(first, 0).data, view.dtype, part_rows, part_cols, view.device};

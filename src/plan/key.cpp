@@ -35,7 +35,7 @@ Key make_key(Backend backend, const NormForward& args, const NormOptions& option
 
 Key make_key(Backend backend, const NormBackward& args, const NormOptions& options, int sm_budget) {
   return key_of(backend, args.x, options, sm_budget, 'b', trait(args.gamma), trait(args.dz), trait(args.add),
-                trait(args.dgamma), trait(args.dbeta));
+                trait(args.mu), trait(args.dgamma), trait(args.dbeta));
 }
 
 }  // namespace fuse8::plan

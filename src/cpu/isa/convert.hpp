@@ -24,6 +24,15 @@ void decode_run(const Code* __restrict in, float* __restrict values, Index count
     }
   }
 #endif
+#ifdef __AVX2__
+  if constexpr (kType == DType::BF16) {
+    for (; done + 8 <= count; done += 8) {
+      const __m256i codes =
+          _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in + done)));
+      _mm256_storeu_ps(values + done, _mm256_castsi256_ps(_mm256_slli_epi32(codes, 16)));
+    }
+  }
+#endif
   for (Index j = done; j < count; ++j) {
     if constexpr (kType == DType::BF16) {
       values[j] = numerics::decode_bf16(in[j]);
@@ -34,7 +43,25 @@ void decode_run(const Code* __restrict in, float* __restrict values, Index count
 }
 
 inline void encode_bf16_run(const float* __restrict values, std::uint16_t* __restrict out, Index count) {
-  for (Index j = 0; j < count; ++j) out[j] = static_cast<std::uint16_t>(numerics::encode_bf16(values[j]));
+  Index done = 0;
+#ifdef __AVX2__
+  // The scalar rule, but the compiler's own version takes twice the instructions.
+  const auto rounded = [](const float* from) {
+    const __m256 raw = _mm256_loadu_ps(from);
+    const __m256i bits = _mm256_castps_si256(raw);
+    const __m256i odd = _mm256_srli_epi32(_mm256_slli_epi32(bits, 15), 31);
+    const __m256i nudged = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd);
+    const __m256 one_nan = _mm256_set1_ps(numerics::from_bits(numerics::kNanBits));
+    const __m256 clean =
+        _mm256_blendv_ps(_mm256_castsi256_ps(nudged), one_nan, _mm256_cmp_ps(raw, raw, _CMP_UNORD_Q));
+    return _mm256_srli_epi32(_mm256_castps_si256(clean), 16);
+  };
+  for (; done + 16 <= count; done += 16) {
+    const __m256i codes = _mm256_packus_epi32(rounded(values + done), rounded(values + done + 8));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + done), _mm256_permute4x64_epi64(codes, 0xD8));
+  }
+#endif
+  for (Index j = done; j < count; ++j) out[j] = static_cast<std::uint16_t>(numerics::encode_bf16(values[j]));
 }
 
 inline void encode_f16_run(const float* __restrict values, std::uint16_t* __restrict out, Index count) {

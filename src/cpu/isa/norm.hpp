@@ -6,18 +6,11 @@
 
 namespace fuse8::cpu::FUSE8_ISA {
 
-// Term j goes to lane j % 32, whatever the vector width and alignment; the lanes are added up in double.
-template <class Lane, class Term>
-FUSE8_INLINE double sum_in_lanes(Index count, Term term) {
-  constexpr Index kLanes = 32;
-  Lane lanes[kLanes] = {};
-  const Index tail = count & (kLanes - 1);
-  const Index whole = count - tail;
-  for (Index j = 0; j < whole; j += kLanes) {
-    for (Index k = 0; k < kLanes; ++k) lanes[k] += static_cast<Lane>(term(j + k));
-  }
-  for (Index k = 0; k < tail; ++k) lanes[k] += static_cast<Lane>(term(whole + k));
+// Term j of a sum goes to lane j % 32, whatever the vector width and alignment; the lanes are added up in
+// double.
+inline constexpr Index kLanes = 32;
 
+FUSE8_INLINE double add_lanes(const float* lanes) {
   double totals[4] = {};
   for (Index first = 0; first < kLanes; first += 4) {
     for (Index k = 0; k < 4; ++k) totals[k] += static_cast<double>(lanes[first + k]);
@@ -25,20 +18,48 @@ FUSE8_INLINE double sum_in_lanes(Index count, Term term) {
   return (totals[0] + totals[2]) + (totals[1] + totals[3]);
 }
 
-// Double lanes: rsigma magnifies an error in the mean, by hundreds on a nearly constant row.
-inline double sum(const float* values, Index count) {
-  return sum_in_lanes<double>(count, [=](Index j) { return values[j]; });
+template <class Term>
+FUSE8_INLINE double sum_in_lanes(Index count, Term term) {
+  float lanes[kLanes] = {};
+  const Index tail = count & (kLanes - 1);
+  const Index whole = count - tail;
+  for (Index j = 0; j < whole; j += kLanes) {
+    for (Index k = 0; k < kLanes; ++k) lanes[k] += term(j + k);
+  }
+  for (Index k = 0; k < tail; ++k) lanes[k] += term(whole + k);
+  return add_lanes(lanes);
 }
 
-inline double sum_of_squares(const float* values, float centre, Index count) {
-  return sum_in_lanes<float>(count, [=](Index j) { return (values[j] - centre) * (values[j] - centre); });
+// One pass, about a pivot near the mean: the mean of the run's first values. Meanwhile `upcoming` is on its
+// way from memory.
+inline Moments moments(const float* values, Index count, bool centered, const Upcoming& upcoming) {
+  const Index sampled = count < 4 * kLanes ? count : 4 * kLanes;
+  const double sample = centered ? sum_in_lanes(sampled, [=](Index j) { return values[j]; }) : 0.0;
+  const auto pivot = static_cast<float>(sample / static_cast<double>(sampled));
+  float sums[kLanes] = {};
+  float squares[kLanes] = {};
+  const auto add = [&](Index first, Index lanes) {
+    for (Index k = 0; k < lanes; ++k) {
+      const float deviation = values[first + k] - pivot;
+      sums[k] += deviation;
+      squares[k] = numerics::mad(deviation, deviation, squares[k]);
+    }
+  };
+  const Index whole = count - count % kLanes;
+  for (Index j = 0; j < whole; j += kLanes) {
+    __builtin_prefetch(upcoming.read + j * upcoming.read_size, 0, 2);
+    __builtin_prefetch(upcoming.write + j * upcoming.write_size, 0, 2);
+    add(j, kLanes);
+  }
+  add(whole, count - whole);
+  return {pivot, add_lanes(sums), add_lanes(squares)};
 }
 
 inline GradSums grad_sums(const float* x, const float* dz, const float* gamma, RowStatistics row,
                           Index count) {
   const auto d = [=](Index j) { return gamma[j] * dz[j]; };
   const auto dy = [=](Index j) { return d(j) * numerics::standardize(x[j], row.mu, row.rsigma); };
-  return {sum_in_lanes<float>(count, d), sum_in_lanes<float>(count, dy)};
+  return {sum_in_lanes(count, d), sum_in_lanes(count, dy)};
 }
 
 template <DType kRounding>
