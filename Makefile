@@ -10,6 +10,8 @@ run: configure
 	$(BUILD)/bin/fuse8 demo
 
 test: build
+	scripts/setup.sh python
+	build/deps/venv/bin/python -m pytest -q bench
 	ctest --preset $(PRESET)
 
 build: configure

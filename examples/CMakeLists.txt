@@ -1,5 +1,8 @@
-find_package(CUDAToolkit REQUIRED)
-if(CUDAToolkit_VERSION VERSION_LESS 12.9)
+add_executable(first_steps first_steps.cpp)
+target_link_libraries(first_steps PRIVATE fuse8)
+add_test(NAME first_steps COMMAND first_steps)
+
+if(NOT FUSE8_WITH_CUDA OR CUDAToolkit_VERSION VERSION_LESS 12.9)
   message(STATUS "Skipping fp8_mlp_step: cuBLASLt's block scaling needs CUDA 12.9")
   return()
 endif()

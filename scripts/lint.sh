@@ -1,10 +1,15 @@
 #!/usr/bin/env bash
-# Checks the format of all sources, and runs clang-tidy on the host C and C++ (or on the files given).
+# Checks the format of all sources and the Python's types, and runs clang-tidy on the host C and C++ (or on the files given).
 # The versions are fixed, since each release formats a little differently.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 git ls-files -z '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
+
+python=build/deps/venv/bin/python
+$python -m ruff check --quiet
+$python -m ruff format --check --quiet
+$python -m mypy
 
 # A build tree of its own, because clang cannot read GCC's precompiled headers.
 cmake --preset release -B build/lint -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DFUSE8_WERROR=OFF >/dev/null

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Installs what is missing, and nothing else. Usage: setup.sh build|lint
+# Installs what is missing, and nothing else. Usage: setup.sh build|python|lint
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 readonly frontend_version=1.25.0
 readonly frontend_dir=build/deps/cudnn-frontend
+readonly venv=build/deps/venv
 missing=()
+packages=()
 
 need_command() { command -v "$1" >/dev/null || missing+=("$2"); }
 has_header() { echo "#if !__has_include(<$1>)
@@ -26,13 +28,18 @@ install_missing() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
+# Python packages stay under build/, out of the system's way.
+pip_install() {
+  [[ -x $venv/bin/pip ]] || python3 -m venv --system-site-packages "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check "$@"
+}
+
 # Only its headers are used. Without them fuse8 builds with no cuDNN back end.
 fetch_cudnn_frontend() {
   command -v nvcc >/dev/null || return 0
   [[ ! -f $frontend_dir/include/cudnn_frontend.h ]] || return 0
   echo "setup: fetching nvidia-cudnn-frontend $frontend_version"
-  python3 -m pip install --quiet --disable-pip-version-check --no-deps --retries 1 --target "$frontend_dir" \
-    "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
+  pip_install --no-deps --retries 1 --target "$frontend_dir" "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
     echo "setup: pip could not fetch it, so there will be no cuDNN back end" >&2
 }
 
@@ -46,16 +53,23 @@ need_header gmock/gmock.h libgmock-dev
 
 case "${1:-}" in
   build) ;;
+  python) packages=(pytest matplotlib) ;;
   lint)
+    packages=(ruff==0.17.8 mypy==2.5.0 pytest)
     need_command clang-format-14 clang-format-14
     need_command clang-tidy-14 clang-tidy-14
     compgen -G '/usr/lib/llvm-14/lib/clang/*/include/omp.h' >/dev/null || missing+=(libomp-14-dev)
     ;;
   *)
-    echo "usage: $0 build|lint" >&2
+    echo "usage: $0 build|python|lint" >&2
     exit 2
     ;;
 esac
 
+if ((${#packages[@]} > 0)) || command -v nvcc >/dev/null; then
+  python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+fi
+
 install_missing
 fetch_cudnn_frontend
+((${#packages[@]} == 0)) || pip_install "${packages[@]}"

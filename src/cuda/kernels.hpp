@@ -35,7 +35,7 @@ enum class RowHold : std::uint8_t { FourTinyRows, OneShortRow, OneSegment, TwoSe
 inline constexpr int kMostRowThreads = 512;
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
 Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, int design);
-Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow, bool centered);
+Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, Staging staging, bool centered);
 Kernel<NormBackwardParams> general_backward_kernel(Variant variant);
 
 Kernel<ReduceParams> reduce_kernel();

@@ -17,7 +17,7 @@ struct Launch {
 };
 
 struct BackwardPlan : NormPlan {
-  int team_size = 0;
+  tuning::BackwardTeam team{};
   int sms = 0;
   Launch aligned;
   Launch unaligned;
@@ -35,17 +35,18 @@ int usable_teams(std::int64_t teams, int team_size) {
                                             : teams);
 }
 
-std::optional<Launch> staged_launch(const NormBackward& args, int team_size, const Card& card) {
+std::optional<Launch> staged_launch(const NormBackward& args, const tuning::BackwardTeam& team,
+                                    const Card& card) {
+  const auto [staging, held, team_size] = team;
   if (team_size > kStagedThreads) return std::nullopt;
   const DType dtype = args.x.dtype;
-  const bool narrow = args.x.cols <= std::int64_t{kNarrowVectors} * kVec;
-  const int held = staged_vectors(dtype);
+  const bool narrow = staging == Staging::Narrow;
   const int stage_bytes = (args.add.present() ? 3 : 2) * kStagedThreads * held * kVec * size_of(dtype);
   const int shared_bytes = team_size * (narrow ? 1 : held) * kVectorBytes + stage_bytes;
   if (shared_bytes + kReservedBytes + (narrow ? held : 1) * kStatsBytes > card.shared_bytes)
     return std::nullopt;
   const int teams = usable_teams(std::max(tuning::backward_threads() / team_size, 1), team_size);
-  return Launch{staged_backward_kernel(dtype, narrow, args.mu.present()), teams, teams * (narrow ? held : 1),
+  return Launch{staged_backward_kernel(dtype, staging, args.mu.present()), teams, teams * (narrow ? held : 1),
                 shared_bytes, false};
 }
 
@@ -68,12 +69,12 @@ std::unique_ptr<NormPlan> CudaEngine::plan(const NormBackward& args, int sm_budg
   const DeviceScope scope(args.x.device);
   const Card& gpu = card(args.x.device);
   auto plan = std::make_unique<BackwardPlan>();
-  plan->team_size = tuning::backward_team_size(args.x.cols, args.x.dtype);
+  plan->team = tuning::backward_team(args.x.cols, args.x.dtype);
   plan->sms = sm_budget > 0 ? std::min(sm_budget, gpu.sm_count) : gpu.sm_count;
-  plan->aligned = plan->unaligned = general_launch(args, false, plan->team_size, gpu);
+  plan->aligned = plan->unaligned = general_launch(args, false, plan->team.size, gpu);
   if (args.dz.dtype == args.x.dtype && (!args.add.present() || args.add.dtype == args.x.dtype)) {
     plan->aligned =
-        staged_launch(args, plan->team_size, gpu).value_or(general_launch(args, true, plan->team_size, gpu));
+        staged_launch(args, plan->team, gpu).value_or(general_launch(args, true, plan->team.size, gpu));
   }
   allow_all_shared(plan->aligned.kernel.function, gpu);
   allow_all_shared(plan->unaligned.kernel.function, gpu);
@@ -101,6 +102,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
                             .rows = rows,
                             .cols = static_cast<int>(args.x.cols),
                             .inverse_cols = static_cast<float>(1.0 / static_cast<double>(args.x.cols)),
+                            .held = backward.team.held,
                             .x_dtype = args.x.dtype,
                             .dz_dtype = args.dz.dtype,
                             .add_dtype = args.add.dtype,
@@ -115,7 +117,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
   }
 
   if (blocks > 0)
-    queue.launch(launch.kernel, {blocks, backward.team_size, launch.shared_bytes, launch.teams}, params);
+    queue.launch(launch.kernel, {blocks, backward.team.size, launch.shared_bytes, launch.teams}, params);
   reduce_columns(queue, sums);
 }
 

@@ -202,13 +202,18 @@ struct NormTilesParams {
   std::uint32_t lead;     // Tiles by which the statistics run ahead; at least a tile row less one.
 };
 
-// In norm backward, a row of at most this many vectors gives each thread one, and a thread takes several rows
-// at once.
-inline constexpr int kNarrowVectors = 32;
 inline constexpr int kStagedThreads = 512;
 inline constexpr int kGeneralThreads = 1024;
-// Vectors of x, and of dz, that a thread of the staged backward kernel holds in registers.
-constexpr int staged_vectors(DType dtype) { return dtype == DType::F32 ? 2 : 4; }
+
+// How norm backward spreads a row over threads, by width. A narrow row gives each thread one vector, and a
+// thread takes several rows at once.
+enum class Staging : std::uint8_t { Narrow, Held, Wide, Trial };
+
+// The vectors of x, and of dz, that a thread has in one batch.
+constexpr int staged_vectors(DType dtype, Staging staging) {
+  if (staging == Staging::Wide) return dtype == DType::F32 ? 4 : 5;
+  return dtype == DType::F32 ? 2 : 4;
+}
 
 struct NormBackwardParams {
   In x;
@@ -222,6 +227,7 @@ struct NormBackwardParams {
   std::int64_t rows;
   int cols;
   float inverse_cols;
+  int held;  // General kernel: `staged_vectors`, to sum in the staged kernel's order.
   DType x_dtype;
   DType dz_dtype;
   DType add_dtype;

@@ -43,14 +43,22 @@ inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 8192
 
 // ---- Norm backward
 
-// The smallest team that holds the row in registers, if one can. This too is part of the summation order.
-inline int backward_team_size(std::int64_t cols, DType dtype) {
+struct BackwardTeam {
+  Staging staging;
+  int held;
+  int size;
+};
+
+// The smallest team that takes the row in one batch, if one can. It fixes the order of summation.
+inline BackwardTeam backward_team(std::int64_t cols, DType dtype) {
   const std::int64_t vectors = numerics::ceil_div(cols, kVec);
-  const std::int64_t threads =
-      vectors <= kNarrowVectors ? vectors : numerics::ceil_div(vectors, staged_vectors(dtype));
-  return vectors <= 16
-             ? 16
-             : static_cast<int>(std::min<std::int64_t>(numerics::round_up(threads, 32), kGeneralThreads));
+  const int usual = staged_vectors(dtype, Staging::Held);
+  if (vectors <= 32) return {Staging::Narrow, usual, vectors <= 16 ? 16 : 32};
+  const Staging staging = vectors <= std::int64_t{kStagedThreads} * usual ? Staging::Held : Staging::Wide;
+  const int held = staged_vectors(dtype, staging);
+  const std::int64_t threads = numerics::round_up(numerics::ceil_div(vectors, held), 32);
+  return {staging == Staging::Held && tuned(Knob::Design, 0) == 1 ? Staging::Trial : staging, held,
+          static_cast<int>(std::min<std::int64_t>(threads, kGeneralThreads))};
 }
 
 inline int backward_threads() {

@@ -56,10 +56,15 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
   __syncthreads();
 
   // The staged kernel's columns, in as many rounds as the row needs.
-  const int held = staged_vectors(Access::type(params.x_dtype));
-  const int round_bits = held == 2 ? 1 : 2;
-  const auto col_of = [&](int v) {
-    return (v >> round_bits) * team.size * held * kVec + team.col(v & (held - 1), held);
+  const auto for_each_vector = [&](auto&& body) {
+    const int lane_cols = team.rank % 32 * kVec;
+#pragma unroll 1
+    for (int first = team.col(0, params.held); first - lane_cols < params.cols;
+         first += team.size * params.held * kVec) {
+      const int end = min(first + params.held * 32 * kVec, params.cols + lane_cols);
+#pragma unroll 1
+      for (int col = first; col < end; col += 32 * kVec) body(col);
+    }
   };
   const CachePolicy keep = cache_policy(true);
   const CachePolicy last_use = streaming();
@@ -78,10 +83,9 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
     if (has_add && has_row) add.prefetch(team, params.cols);
 
     float sums[2] = {};
-#pragma unroll 1
-    for (int v = 0; has_row && col_of(v) < params.cols; ++v) {
-      const int col = col_of(v);
+    for_each_vector([&](int col) {
       const int count = params.cols - col;
+      if (!has_row || count <= 0) return;
       const auto raw_x = x.load(col, count, keep);
       const auto raw_dz = dz.load(col, count, keep);
       const Vec g = load_affine<Access::kAligned>(gamma_only(params.weights), col, count).g;
@@ -90,7 +94,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
       accumulate(stats, x.decode(raw_x), dz.decode(raw_dz), g, sums[0], sums[1], sum_gamma, sum_beta);
       dgamma.set(col / kVec, sum_gamma);
       dbeta.set(col / kVec, sum_beta);
-    }
+    });
     if (row + stride < params.rows) {
       RowReader<Access>(params.x, params.x_dtype, row + stride).prefetch(team, params.cols);
       RowReader<Access>(params.dz, params.dz_dtype, row + stride).prefetch(team, params.cols);
@@ -100,9 +104,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
     const RowMeans means{params.mu != nullptr ? sums[0] * params.inverse_cols : 0.0F,
                          sums[1] * params.inverse_cols};
     const DType dx_dtype = Access::type(params.x_dtype);
-#pragma unroll 1
-    for (int v = 0; col_of(v) - team.rank % 32 * kVec < params.cols; ++v) {
-      const int col = col_of(v);
+    for_each_vector([&](int col) {
       const int count = has_row ? params.cols - col : kNoRow;
       const auto raw_x = x.load(col, count, last_use);
       const auto raw_dz = dz.load(col, count, last_use);
@@ -115,7 +117,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
       } else {
         store_floats<Access::kAligned, 32>(dx_dtype, to, dx, count);
       }
-    }
+    });
   }
 
   if (!params.sums_in_shared) return;

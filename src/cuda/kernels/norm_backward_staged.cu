@@ -100,9 +100,13 @@ class StagedRows {
   uint4* slots_;
 };
 
-// RMSNorm has no dbeta, and leaves registers for the reduction kernel to start in.
-template <DType kType, int kRows, int kVectors, bool kCentered>
-__global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
+// With `kHolds` a batch moves on to registers, which frees its slots for the next at once. Without, both
+// passes read the slots and the next batch waits in L2, which leaves the registers to the sums of a wider
+// row.
+template <DType kType, int kRows, int kVectors, bool kCentered, bool kHolds>
+__global__ void __maxnreg__(kCentered&& kVectors > (kHolds ? 1 : 4) ? 128
+                            : kCentered && kVectors > 1             ? 112
+                                                                    : 104)
     norm_backward_staged(const __grid_constant__ NormBackwardParams params) {
   using Rows = StagedRows<kType, kRows, kVectors>;
   admit_successor();
@@ -151,19 +155,28 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
   Vec column_sums[2][kVectors] = {};
 #pragma unroll 1
   for (; row < params.rows + team.index; row += stride) {
-    typename Rows::Raw x[kRows][kVectors], dz[kRows][kVectors];
+    typename Rows::Raw held[2][kRows][kVectors];
     RowStats stats[kRows];
+    if constexpr (!kHolds) {
+      rows.prefetch(params.x, row + stride);
+      rows.prefetch(params.dz, row + stride);
+    }
     wait_for_copies<1>();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       stats[i] = rows.read_stats(i, kCentered);
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        x[i][v] = rows.read(Rows::kX, i, v);
-        dz[i][v] = rows.read(Rows::kDz, i, v);
+      for (int v = 0; kHolds && v < kVectors; ++v) {
+        held[Rows::kX][i][v] = rows.read(Rows::kX, i, v);
+        held[Rows::kDz][i][v] = rows.read(Rows::kDz, i, v);
       }
     }
-    fetch_inputs(row + stride);
+    if constexpr (kHolds) fetch_inputs(row + stride);
+    const auto input = [&](typename Rows::Matrix which, int i, int v) {
+      if constexpr (!kHolds) return unpack(kType, rows.read(which, i, v));
+      forget_origin(held[which][i][v]);
+      return unpack(kType, held[which][i][v]);
+    };
 
     float sums[kCentered ? 2 * kRows : kRows] = {};
     float unused = 0.0F;
@@ -174,13 +187,13 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
       const Vec g = gamma.get(first_vector + 32 * v);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        accumulate(stats[i], unpack(kType, x[i][v]), unpack(kType, dz[i][v]), g, sum_d(i), sums[i],
+        accumulate(stats[i], input(Rows::kX, i, v), input(Rows::kDz, i, v), g, sum_d(i), sums[i],
                    column_sums[0][v], column_sums[1][v]);
       }
     }
     team.sum<kVectors == 1>(sums);
 
-    wait_for_copies<1>();
+    wait_for_copies<kHolds ? 1 : 0>();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const RowMeans means{kCentered ? sum_d(i) * params.inverse_cols : 0.0F, sums[i] * params.inverse_cols};
@@ -189,15 +202,15 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         if (team.col(v, kVectors) >= cols) continue;
-        forget_origin(x[i][v]);
-        forget_origin(dz[i][v]);
-        Vec dx = input_grad(stats[i], means, unpack(kType, x[i][v]), unpack(kType, dz[i][v]),
+
+        Vec dx = input_grad(stats[i], means, input(Rows::kX, i, v), input(Rows::kDz, i, v),
                             gamma.get(first_vector + 32 * v));
         if (has_add) dx = dx + unpack(kType, rows.read(Rows::kAdd, i, v));
         store_floats<true, 32>(kType, dx_row + team.col(0, kVectors) * size_of(kType) + v * Rows::kStep, dx,
                                kVec);
       }
     }
+    if constexpr (!kHolds) fetch_inputs(row + stride);
     fetch_add(row + stride);
   }
 
@@ -219,23 +232,25 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
 }
 
 template <DType kType, bool kCentered>
-Kernel<NormBackwardParams> staged_of_type(bool narrow) {
-  constexpr int kHeld = staged_vectors(kType);
-  return handle(narrow ? norm_backward_staged<kType, kHeld, 1, kCentered>
-                       : norm_backward_staged<kType, 1, kHeld, kCentered>);
+Kernel<NormBackwardParams> staged_of_type(Staging staging) {
+  constexpr int kHeld = staged_vectors(kType, Staging::Held);
+  if (staging == Staging::Narrow) return handle(norm_backward_staged<kType, kHeld, 1, kCentered, true>);
+  if (staging == Staging::Held) return handle(norm_backward_staged<kType, 1, kHeld, kCentered, true>);
+  if (staging == Staging::Trial) return handle(norm_backward_staged<kType, 1, kHeld, kCentered, false>);
+  return handle(norm_backward_staged<kType, 1, staged_vectors(kType, Staging::Wide), kCentered, false>);
 }
 
 template <bool kCentered>
-Kernel<NormBackwardParams> staged_of_kind(DType dtype, bool narrow) {
-  if (dtype == DType::BF16) return staged_of_type<DType::BF16, kCentered>(narrow);
-  return dtype == DType::F16 ? staged_of_type<DType::F16, kCentered>(narrow)
-                             : staged_of_type<DType::F32, kCentered>(narrow);
+Kernel<NormBackwardParams> staged_of_kind(DType dtype, Staging staging) {
+  if (dtype == DType::BF16) return staged_of_type<DType::BF16, kCentered>(staging);
+  return dtype == DType::F16 ? staged_of_type<DType::F16, kCentered>(staging)
+                             : staged_of_type<DType::F32, kCentered>(staging);
 }
 
 }  // namespace
 
-Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, bool narrow, bool centered) {
-  return centered ? staged_of_kind<true>(dtype, narrow) : staged_of_kind<false>(dtype, narrow);
+Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, Staging staging, bool centered) {
+  return centered ? staged_of_kind<true>(dtype, staging) : staged_of_kind<false>(dtype, staging);
 }
 
 }  // namespace fuse8::cuda
