@@ -18,12 +18,13 @@ enum class Knob {
   BackwardThreads,
   BackwardAhead,
   ReduceAcross,
-  Design
+  Design,
+  Ahead
 };
 
-inline constexpr std::array<std::string_view, 10> kKnobNames = {
-    "overlap",           "early_percent",    "lead_kb",        "reset_kernel",  "row_block",
-    "two_segments_from", "backward_threads", "backward_ahead", "reduce_across", "design"};
+inline constexpr std::array<std::string_view, 11> kKnobNames = {
+    "overlap",          "early_percent",  "lead_kb",       "reset_kernel", "row_block", "two_segments_from",
+    "backward_threads", "backward_ahead", "reduce_across", "design",       "ahead"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

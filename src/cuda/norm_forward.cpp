@@ -99,6 +99,7 @@ void launch_tiles(Kernel<NormTilesParams> kernel, std::int64_t lead, bool is_ali
                 .start = queue.start(blocks_per_sm)},
       .published = published,
       .ticket = reinterpret_cast<std::uint32_t*>(words),
+      .ahead = tuned(Knob::Ahead, 0U),
       .lead = static_cast<std::uint32_t>(std::min(lead, tiles))};
   const std::int64_t blocks =
       std::min(tiles + params.lead, std::int64_t{blocks_per_sm} * queue.card().sm_count);

@@ -199,7 +199,8 @@ struct NormTilesParams {
   TileParams tiles;
   RowStats* published;
   std::uint32_t* ticket;  // Starts at all ones, like `published`.
-  std::uint32_t lead;     // Tiles by which the statistics run ahead; at least a tile row less one.
+  std::uint32_t ahead;
+  std::uint32_t lead;  // Tiles by which the statistics run ahead; at least a tile row less one.
 };
 
 inline constexpr int kStagedThreads = 512;

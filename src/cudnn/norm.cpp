@@ -25,12 +25,7 @@ class GraphPlan final : public Plan {
 };
 
 // cuDNN refuses a limit above the device's own count.
-int sm_limit(int sm_budget, Device device) {
-  int sm_count = 0;
-  check(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device.index()),
-        "cudaDeviceGetAttribute");
-  return sm_budget < sm_count ? sm_budget : 0;
-}
+int sm_limit(int sm_budget, Device device) { return sm_budget < cuda::card(device).sm_count ? sm_budget : 0; }
 
 template <class Args>
 std::unique_ptr<Plan> make_plan(const Args& args, const NormOptions& options, int sm_budget) {

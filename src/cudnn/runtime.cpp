@@ -122,15 +122,6 @@ void check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) fail<DeviceError>("{}: {}", what, cudaGetErrorString(status));
 }
 
-DeviceScope::DeviceScope(Device device) : device_(device.index()) {
-  check(cudaGetDevice(&previous_), "cudaGetDevice");
-  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
-}
-
-DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
-}
-
 cudnnHandle_t DeviceScope::handle(void* stream) const {
   thread_local ThreadHandles handles;
   cudnnHandle_t result = handles.get(device_);

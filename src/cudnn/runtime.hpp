@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/runtime.hpp"
 #include "fuse8/view.hpp"
 
 namespace fuse8::cudnn {
@@ -21,20 +22,17 @@ inline bool is_aligned(const void* pointer) {
 // Throws a DeviceError unless `status` is success.
 void check(cudaError_t status, const char* what);
 
-// Makes a device current for as long as it lives.
+// Makes a device current for as long as it lives, and lends that device's handle.
 class DeviceScope {
  public:
-  explicit DeviceScope(Device device);
-  ~DeviceScope();
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
+  explicit DeviceScope(Device device) : scope_(device), device_(device.index()) {}
 
   // This thread's handle for the device, set to `stream`. cuDNN must have been loaded.
   [[nodiscard]] cudnnHandle_t handle(void* stream) const;
 
  private:
+  cuda::DeviceScope scope_;
   int device_;
-  int previous_ = 0;
 };
 
 }  // namespace fuse8::cudnn

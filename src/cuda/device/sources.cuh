@@ -1,12 +1,11 @@
-// The sources of the tile engine. A source is made for one thread's patch without touching memory, and
-// offers:
-//   prefetch()       asks L2 for the patch;
-//   load(r)          starts the loads of patch row r, and returns them as a Fragment;
-//   prepare()        fetches all else that it needs, once, while the first loads are in flight;
-//   specialize(body) calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside the
-//   matrix.
-//                    Run-time choices are made here, so that there is no branch between rows.
-// `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values.
+// The sources of the tile engine. One is made for a thread's patch without touching memory, and offers:
+//   prefetch()        asks L2 for the patch;
+//   load(r)           starts the loads of patch row r, and returns them as a Fragment;
+//   prepare()         fetches all else that it needs, once, while the first loads are in flight;
+//   specialize(body)  calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside
+//                     the matrix. Run-time choices are made here, so that no branch comes between rows.
+// `kRegisters` is the size of a Fragment, and `kExtraRegisters` what else the source keeps. `kCheap` says
+// that computing twice beats keeping the values.
 #pragma once
 
 #include "cuda/device/tile.cuh"

@@ -1,8 +1,7 @@
 // The tile engine: any source into any sink.
 //
 // Bytes  Each input is read once and each output written once; 8192 x 8192 from BF16 into FP8 in both
-// directions
-//        is 268 MB, or 89 us at 3 TB/s.
+//        directions is 268 MB, or 89 us at 3 TB/s.
 // Tile   128 x 128 for a block of 256 threads, with 8 x 8 values for each thread (tile.cuh).
 // Plan   1. A thread starts as many rows' loads as its registers allow, then turns each row into FP32.
 //        2. The sink casts it and stores its rowwise part at once; a block scaling measures the tile first.

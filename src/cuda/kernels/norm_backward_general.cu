@@ -1,9 +1,8 @@
 // Norm backward for any width, alignment and mix of dtypes, with the staged kernel's bits in dx.
 //
 // Bytes  x and dz come from memory once, by a prefetch one row ahead, and from the caches twice.
-// Plan   A team passes over its row twice and holds nothing in between. Its column sums are in shared memory,
-// or,
-//        for rows too wide for that, in the block's row of the workspace.
+// Plan   A team passes over its row twice and holds nothing in between. Its column sums are in shared
+//        memory or, for rows too wide for that, in the block's row of the workspace.
 #include "cuda/device/row_grad.cuh"
 
 namespace fuse8::cuda {

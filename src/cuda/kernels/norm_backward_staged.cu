@@ -1,11 +1,10 @@
-// Norm backward for aligned rows of one dtype that fit a block's registers.
+// Norm backward for aligned rows of one dtype whose column sums fit a block's registers.
 //
 // Bytes  x, dz and add are read once and dx is written once.
 // Plan   One block for each SM walks over batches of rows. A thread keeps the same columns throughout, so
-// their
-//        dgamma and dbeta stay in its registers. Those leave no room for a second batch, so the next one
-//        waits in shared memory, where cp.async puts it while this one is computed. A thread reads back only
-//        what it copied itself, so that needs no barrier.
+//        their dgamma and dbeta stay in its registers. Those leave no room for a second batch, so the next
+//        waits in shared memory, where cp.async puts it while this one is computed. A thread reads back
+//        only what it copied itself, so that needs no barrier.
 // Order  Each block leaves one row of partial sums, and the reduction kernel adds them in a fixed order.
 #include "cuda/device/row_grad.cuh"
 

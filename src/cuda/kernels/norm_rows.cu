@@ -1,10 +1,9 @@
-// Norm forward with a rowwise output and one scale, or none.
+// Norm forward with a rowwise output and one scale, or none: the row kernel.
 //
 // Bytes  x is read once and z written once; a row stays in registers in between.
-// Block  threadIdx.y is the row, and threadIdx.x has a group of lanes for each segment of it (or for each
-// two). Plan   At 3 bytes an element there is time for about 25 instructions, so each run-time choice is one
-// branch around
-//        all of a thread's 32 values.
+// Block  threadIdx.y is the row, and threadIdx.x has a group of lanes for each one or two segments of it.
+// Plan   At 3 bytes an element there is time for about 25 instructions, so each run-time choice is one
+//        branch around all of a thread's 32 values.
 #include "cuda/device/row_stats.cuh"
 #include "cuda/device/tensor_sink.cuh"
 #include "cuda/device/weights.cuh"

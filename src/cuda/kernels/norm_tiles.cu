@@ -1,14 +1,13 @@
-// Norm forward with a transposed or block-scaled output, in one launch.
+// Norm forward with a transposed or block-scaled output, in one launch: the lookahead kernel.
 //
-// Those outputs need 128 rows at once and the statistics need whole rows, and 128 whole rows fit no SM. So
-// each work item has two parts:
-//   1. the statistics of one tile's worth of whole rows, a few MB ahead, which also brings those rows into
-//   L2;
+// Those outputs need 128 rows at once and the statistics need whole rows, and 128 whole rows fit no SM.
+// So each work item has two parts:
+//   1. the statistics of a tile's worth of whole rows, a few MB ahead, which also brings them into L2;
 //   2. one tile through the tile engine, read from L2, with statistics that earlier items have published.
+//
 // Bytes     x comes from memory once and from L2 once.
-// Progress  Items are taken from a ticket counter, and publish before they wait. So a block waits only for
-// blocks
-//           that are already running, however little of the card it has.
+// Progress  Items are taken from a ticket counter, and publish before they wait. So a block waits only
+//           for blocks that are already running, however little of the card it has.
 #include "cuda/device/row_stats.cuh"
 #include "cuda/device/tile_engine.cuh"
 
@@ -28,6 +27,17 @@ struct RowRange {
     first = std::int64_t{panel} * kTile + begin;
     count = static_cast<int>(min(std::int64_t{(position + 1) * kTile / across - begin},
                                  max(params.stats.rows - first, std::int64_t{0})));
+  }
+
+  __device__ __forceinline__ void prefetch(const StatsParams& in) const {
+    const int bytes = in.cols * size_of(in.dtype);
+#pragma unroll 1
+    for (int row = 0; row < count; ++row) {
+#pragma unroll 1
+      for (int offset = threadIdx.x * 32; offset < bytes; offset += kTileThreads * 32) {
+        prefetch_l2(in.x.data + (first + row) * in.x.pitch + offset);
+      }
+    }
   }
 };
 
@@ -158,17 +168,7 @@ __global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
   const bool has_residual = params.stats.sum.data != nullptr;
   admit_successor();
   // The first tickets go to the first blocks, give or take.
-  if (blockIdx.x < tiles.start.early_blocks) {
-    const RowRange rows(params, blockIdx.x);
-    const int bytes = params.stats.cols * size_of(params.stats.dtype);
-#pragma unroll 1
-    for (int row = 0; row < rows.count; ++row) {
-#pragma unroll 1
-      for (int offset = threadIdx.x * 32; offset < bytes; offset += kTileThreads * 32) {
-        prefetch_l2(params.stats.x.data + (rows.first + row) * params.stats.x.pitch + offset);
-      }
-    }
-  }
+  if (blockIdx.x < tiles.start.early_blocks) RowRange(params, blockIdx.x).prefetch(params.stats);
   if (!await_predecessor(tiles.start.noop)) return;
 
   __shared__ std::uint32_t tickets[2];
@@ -190,6 +190,7 @@ __global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
 
     Publisher<Access>(params, RowRange(params, item)).run();
     // The next ticket is larger than any that this block can wait for, so holding it delays no one for ever.
+    if (params.ahead > 0) RowRange(params, item + params.ahead).prefetch(params.stats);
     std::uint32_t next = 0;
     if (threadIdx.x == 0) next = atomicAdd(params.ticket, 1) + 1;
 
