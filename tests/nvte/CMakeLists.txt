@@ -32,3 +32,14 @@ set_target_properties(fuse8_stand_in_driver PROPERTIES CXX_VISIBILITY_PRESET def
 
 add_dependencies(fuse8_nvte_tests
   fuse8_nvte_c_program fuse8_overlay_driver fuse8_stand_in_host fuse8_stand_in_driver fuse8_overlay)
+
+# The forms that TransformerEngine's PyTorch layer calls, checked and timed under the overlay.
+if(TARGET fuse8_cli)
+  add_test(NAME cli.bench_overlay
+    COMMAND fuse8_cli bench --device cpu --shapes 64x160 --cases "cast_t*"
+            --peer $<TARGET_FILE:fuse8_stand_in_host> --preload $<TARGET_FILE:fuse8_overlay>)
+  # The stand-in alone computes nothing and fails its cells, so the table decides, not the exit status.
+  set_tests_properties(cli.bench_overlay PROPERTIES
+    PASS_REGULAR_EXPRESSION "cast_t_dbias_dgelu +[a-z0-9_]+.fuse8_overlay +[0-9]"
+    FAIL_REGULAR_EXPRESSION "fuse8_overlay +(-|FAIL)")
+endif()

@@ -102,6 +102,23 @@ void nvte_get_tensor_param_v2(NVTETensor tensor, NVTETensorParam param, void* bu
   get_field(tensor, param, buffer, bytes, written);
 }
 
+// The benchmark sets up its tensors with these three.
+void nvte_set_tensor_param(NVTETensor* tensor, NVTETensorParam param, const NVTEBasicTensor* buffer) {
+  set_field(*tensor, param, buffer);
+}
+
+NVTEBasicTensor nvte_get_tensor_param(NVTETensor tensor, NVTETensorParam param) {
+  NVTEBasicTensor buffer{};
+  get_field(tensor, param, &buffer, sizeof buffer, nullptr);
+  return buffer;
+}
+
+// Only workspaces are asked, which are vectors of floats or of bytes.
+size_t nvte_tensor_size_bytes(NVTETensor tensor) {
+  const NVTEBasicTensor data = nvte_get_tensor_param(tensor, kNVTERowwiseData);
+  return data.shape.data[0] * (data.dtype == kNVTEFloat32 ? sizeof(float) : 1);
+}
+
 void nvte_set_quantization_config_attribute(NVTEQuantizationConfig config,
                                             NVTEQuantizationConfigAttribute attribute, const void* buffer,
                                             size_t /*bytes*/) {
