@@ -17,12 +17,14 @@ struct RowStatistics {
 };
 
 // With y the standardized input and d = gamma * dz: the sums of d and of d * y.
-// Runs that are about to be read and written, and the sizes of their elements.
+// Two runs that a loop fetches into cache as it goes, so that memory is busy while it computes.
 struct Upcoming {
-  const char* read;
-  const char* write;
-  int read_size;
-  int write_size;
+  struct Run {
+    const char* start;
+    int element_size;
+  };
+  Run first;
+  Run second;
 };
 
 // Sums of x - pivot and of its square.
@@ -56,16 +58,17 @@ struct Kernels {
   void (*raise_maxima)(float* maxima, const float* values, Index count);
 
   // The order of each sum depends on `count` alone.
-  Moments (*moments)(const float* values, Index count, bool centered, const Upcoming& upcoming);
-  GradSums (*grad_sums)(const float* x, const float* dz, const float* gamma, RowStatistics row, Index count);
+  Moments (*moments)(DType dtype, const void* x, Index count, bool centered, const Upcoming& upcoming);
+  // Also adds the run's terms to dgamma and dbeta.
+  GradSums (*grad_sums)(const float* x, const float* dz, const float* gamma, RowStatistics row, float* dgamma,
+                        float* dbeta, Index count, const Upcoming& upcoming);
 
   void (*apply_gamma_mode)(GammaMode mode, DType dtype, float* gamma, Index count);
-  // Replaces x by z.
-  void (*normalize)(float* x, const float* gamma, const float* beta, RowStatistics row, Index count);
+  void (*normalize)(DType dtype, const void* x, const float* gamma, const float* beta, RowStatistics row,
+                    float* z, Index count);
   // Replaces x by dx.
   void (*input_grad)(float* x, const float* dz, const float* gamma, RowStatistics row, float mean_d,
-                     float mean_dy, Index count);
-  void (*add_gamma_grad)(float* dgamma, const float* x, const float* dz, RowStatistics row, Index count);
+                     float mean_dy, Index count, const Upcoming& upcoming);
 };
 
 namespace baseline {

@@ -66,14 +66,15 @@ class BackwardPass {
     });
   }
 
-  void add_to_sums(const Run& part, Index share, GradSums& row_sums) const {
-    const GradSums sums = kernels().grad_sums(part.x, part.dz, part.gamma, part.statistics, part.count);
+  // Sums that are not wanted go to `spare`, which has two runs.
+  void add_to_sums(const Run& part, Index share, float* spare, GradSums& row_sums) const {
+    const Upcoming upcoming{upcoming_run(args_.dx, part.row, part.col),
+                            upcoming_run(args_.add.present() ? args_.add : args_.dz, part.row, part.col)};
+    const GradSums sums = kernels().grad_sums(
+        part.x, part.dz, part.gamma, part.statistics, dgamma_.wanted() ? dgamma_.at(share, part.col) : spare,
+        dbeta_.wanted() ? dbeta_.at(share, part.col) : spare + kRun, part.count, upcoming);
     row_sums.d += sums.d;
     row_sums.dy += sums.dy;
-    if (dgamma_.wanted()) {
-      kernels().add_gamma_grad(dgamma_.at(share, part.col), part.x, part.dz, part.statistics, part.count);
-    }
-    if (dbeta_.wanted()) kernels().add(dbeta_.at(share, part.col), part.dz, part.count);
   }
 
   // This is the last use of these elements of dz and add, so dx may overwrite either.
@@ -81,7 +82,10 @@ class BackwardPass {
     const auto width = static_cast<double>(args_.x.cols);
     const float mean_d = layer_ ? static_cast<float>(row_sums.d / width) : 0.0F;
     const auto mean_dy = static_cast<float>(row_sums.dy / width);
-    kernels().input_grad(part.x, part.dz, part.gamma, part.statistics, mean_d, mean_dy, part.count);
+    const Upcoming next_group{upcoming_run(args_.x, part.row + kGroupRows, part.col),
+                              upcoming_run(args_.dz, part.row + kGroupRows, part.col)};
+    kernels().input_grad(part.x, part.dz, part.gamma, part.statistics, mean_d, mean_dy, part.count,
+                         next_group);
     if (args_.add.present()) {
       float* addend = part.dz;
       load_run(args_.add, part.row, part.col, part.count, addend);
@@ -94,11 +98,12 @@ class BackwardPass {
     for (const ColumnPartials* partials : {&dgamma_, &dbeta_}) {
       if (partials->wanted()) std::fill_n(partials->at(share, 0), args_.x.cols, 0.0F);
     }
+    alignas(64) float spare[2 * kRun] = {};
     const Index share_end = args_.x.rows * (share + 1) / shares_;
     for (Index first = args_.x.rows * share / shares_; first < share_end; first += kGroupRows) {
       const Index end = std::min(first + kGroupRows, share_end);
       GradSums sums[kGroupRows] = {};
-      sweep(first, end, [&](const Run& part) { add_to_sums(part, share, sums[part.row - first]); });
+      sweep(first, end, [&](const Run& part) { add_to_sums(part, share, spare, sums[part.row - first]); });
       sweep(first, end, [&](const Run& part) { store_dx(part, sums[part.row - first]); });
     }
   }

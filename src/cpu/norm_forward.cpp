@@ -30,13 +30,10 @@ void add_residual(const NormForward& args, Index row) {
 
 // The runs are merged in double, so the error does not grow with the width.
 Moments row_moments(const ConstView& x, const ConstView& z, Index row, bool centered) {
-  alignas(64) float values[kLongestRun];
   Moments total{};
   for_each_run(x.cols, [&](Index col, Index count) {
-    load_run(x, row, col, count, values);
-    const Upcoming upcoming{address(x, std::min(row + 1, x.rows - 1), col), address(z, row, col),
-                            size_of(x.dtype), size_of(z.dtype)};
-    const Moments run = kernels().moments(values, count, centered, upcoming);
+    const Upcoming upcoming{upcoming_run(x, row + 1, col), upcoming_run(z, row, col)};
+    const Moments run = kernels().moments(x.dtype, address(x, row, col), count, centered, upcoming);
     if (col == 0) total.pivot = run.pivot;
     const double shift = run.pivot - total.pivot;
     const double moved = run.sum + static_cast<double>(count) * shift;

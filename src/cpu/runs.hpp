@@ -44,6 +44,11 @@ inline void prefetch_below(const ConstView& view, Index row, Index col, Index co
   for (Index offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(start + offset);
 }
 
+// Past the last row it is that row again.
+inline Upcoming::Run upcoming_run(const ConstView& view, Index row, Index col) {
+  return {address(view, std::min(row, view.rows - 1), col), size_of(view.dtype)};
+}
+
 inline void load_run(const ConstView& view, Index row, Index col, Index count, float* values) {
   prefetch_below(view, row, col, count);
   kernels().widen(view.dtype, address(view, row, col), values, count);

@@ -74,8 +74,10 @@ void fill(const Normalized& s, const Tile& tile) {
     std::fill_n(beta, tile.cols, 0.0F);
   }
   for (Index i = 0; i < tile.rows; ++i) {
-    load_run(s.x, tile.row + i, tile.col, tile.cols, tile.line(i));
-    kernels().normalize(tile.line(i), gamma, beta, load_statistics(s.mu, s.rsigma, tile.row + i), tile.cols);
+    const Index row = tile.row + i;
+    prefetch_below(s.x, row, tile.col, tile.cols);
+    kernels().normalize(s.x.dtype, address(s.x, row, tile.col), gamma, beta,
+                        load_statistics(s.mu, s.rsigma, row), tile.line(i), tile.cols);
   }
 }
 

@@ -13,33 +13,42 @@
 
 namespace fuse8::cpu::FUSE8_ISA {
 
-template <DType kType, class Code>
-void decode_run(const Code* __restrict in, float* __restrict values, Index count) {
-  Index done = 0;
-#ifdef __F16C__
-  if constexpr (kType == DType::F16) {
-    for (; done + 8 <= count; done += 8) {
-      const __m128i codes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + done));
-      _mm256_storeu_ps(values + done, _mm256_cvtph_ps(codes));
-    }
+template <DType kType>
+FUSE8_INLINE float decode_one(const void* in, Index j) {
+  if constexpr (kType == DType::F32) {
+    return static_cast<const float*>(in)[j];
+  } else if constexpr (kType == DType::BF16) {
+    return numerics::decode_bf16(static_cast<const std::uint16_t*>(in)[j]);
+  } else if constexpr (kType == DType::F16) {
+    return numerics::decode(numerics::minifloat(kType), static_cast<const std::uint16_t*>(in)[j]);
+  } else {
+    return numerics::decode(numerics::minifloat(kType), static_cast<const std::uint8_t*>(in)[j]);
   }
-#endif
+}
+
+// Elements [j, j + 8). Inlined into a loop, they stay in one register.
+template <DType kType>
+FUSE8_INLINE void decode_eight(const void* in, Index j, float* values) {
 #ifdef __AVX2__
-  if constexpr (kType == DType::BF16) {
-    for (; done + 8 <= count; done += 8) {
-      const __m256i codes =
-          _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(in + done)));
-      _mm256_storeu_ps(values + done, _mm256_castsi256_ps(_mm256_slli_epi32(codes, 16)));
-    }
+  if constexpr (kType == DType::F16 || kType == DType::BF16) {
+    const __m128i codes =
+        _mm_loadu_si128(reinterpret_cast<const __m128i*>(static_cast<const std::uint16_t*>(in) + j));
+    _mm256_storeu_ps(values, kType == DType::F16
+                                 ? _mm256_cvtph_ps(codes)
+                                 : _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(codes), 16)));
+    return;
   }
 #endif
-  for (Index j = done; j < count; ++j) {
-    if constexpr (kType == DType::BF16) {
-      values[j] = numerics::decode_bf16(in[j]);
-    } else {
-      values[j] = numerics::decode(numerics::minifloat(kType), in[j]);
-    }
+  for (Index k = 0; k < 8; ++k) values[k] = decode_one<kType>(in, j + k);
+}
+
+template <DType kType>
+void decode_run(const void* __restrict in, float* __restrict values, Index count) {
+  Index done = 0;
+  if constexpr (kType == DType::F16 || kType == DType::BF16) {
+    for (; done + 8 <= count; done += 8) decode_eight<kType>(in, done, values + done);
   }
+  for (Index j = done; j < count; ++j) values[j] = decode_one<kType>(in, j);
 }
 
 inline void encode_bf16_run(const float* __restrict values, std::uint16_t* __restrict out, Index count) {
@@ -90,13 +99,13 @@ void encode_fp8_run(const float* __restrict values, float scale, std::uint8_t* _
 
 inline void widen(DType dtype, const void* in, float* values, Index count) {
   if (dtype == DType::BF16) {
-    decode_run<DType::BF16>(static_cast<const std::uint16_t*>(in), values, count);
+    decode_run<DType::BF16>(in, values, count);
   } else if (dtype == DType::F16) {
-    decode_run<DType::F16>(static_cast<const std::uint16_t*>(in), values, count);
+    decode_run<DType::F16>(in, values, count);
   } else if (dtype == DType::E4M3) {
-    decode_run<DType::E4M3>(static_cast<const std::uint8_t*>(in), values, count);
+    decode_run<DType::E4M3>(in, values, count);
   } else if (dtype == DType::E5M2) {
-    decode_run<DType::E5M2>(static_cast<const std::uint8_t*>(in), values, count);
+    decode_run<DType::E5M2>(in, values, count);
   } else {
     __builtin_memcpy(values, in, static_cast<std::size_t>(count) * sizeof(float));
   }

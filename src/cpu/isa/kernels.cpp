@@ -28,7 +28,7 @@ const Kernels kKernels = {
     .apply_gamma_mode = apply_gamma_mode,
     .normalize = normalize,
     .input_grad = input_grad,
-    .add_gamma_grad = add_gamma_grad,
+
 };
 
 }  // namespace fuse8::cpu::FUSE8_ISA

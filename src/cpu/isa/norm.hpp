@@ -1,6 +1,7 @@
 // The norms' sums and per-element formulas, on one run of a row.
 #pragma once
 
+#include "cpu/isa/convert.hpp"
 #include "cpu/kernels.hpp"
 #include "numerics/norm.hpp"
 
@@ -30,36 +31,68 @@ FUSE8_INLINE double sum_in_lanes(Index count, Term term) {
   return add_lanes(lanes);
 }
 
-// One pass, about a pivot near the mean: the mean of the run's first values. Meanwhile `upcoming` is on its
-// way from memory.
-inline Moments moments(const float* values, Index count, bool centered, const Upcoming& upcoming) {
-  const Index sampled = count < 4 * kLanes ? count : 4 * kLanes;
-  const double sample = centered ? sum_in_lanes(sampled, [=](Index j) { return values[j]; }) : 0.0;
+FUSE8_INLINE void fetch(const Upcoming& upcoming, Index j) {
+  __builtin_prefetch(upcoming.first.start + j * upcoming.first.element_size, 0, 2);
+  __builtin_prefetch(upcoming.second.start + j * upcoming.second.element_size, 0, 2);
+}
+
+// Calls body(j, lane) for each element.
+template <class Body>
+FUSE8_INLINE void in_lanes(Index count, const Upcoming& upcoming, Body body) {
+  const Index whole = count - count % kLanes;
+  for (Index j = 0; j < whole; j += kLanes) {
+    fetch(upcoming, j);
+#pragma omp simd
+    for (Index k = 0; k < kLanes; ++k) body(j + k, k);
+  }
+  for (Index j = whole; j < count; ++j) body(j, j - whole);
+}
+
+// One pass, about a pivot near the mean: the mean of the run's first values.
+template <DType kType>
+Moments moments_of(const void* x, Index count, bool centered, const Upcoming& upcoming) {
+  const Index sampled = count < 2 * kLanes ? count : 2 * kLanes;
+  const double sample =
+      centered ? sum_in_lanes(sampled, [=](Index j) { return decode_one<kType>(x, j); }) : 0.0;
   const auto pivot = static_cast<float>(sample / static_cast<double>(sampled));
   float sums[kLanes] = {};
   float squares[kLanes] = {};
-  const auto add = [&](Index first, Index lanes) {
-    for (Index k = 0; k < lanes; ++k) {
-      const float deviation = values[first + k] - pivot;
-      sums[k] += deviation;
-      squares[k] = numerics::mad(deviation, deviation, squares[k]);
-    }
+  const auto add = [&](Index lane, float value) {
+    sums[lane] += value - pivot;
+    squares[lane] = numerics::mad(value - pivot, value - pivot, squares[lane]);
   };
   const Index whole = count - count % kLanes;
   for (Index j = 0; j < whole; j += kLanes) {
-    __builtin_prefetch(upcoming.read + j * upcoming.read_size, 0, 2);
-    __builtin_prefetch(upcoming.write + j * upcoming.write_size, 0, 2);
-    add(j, kLanes);
+    fetch(upcoming, j);
+    float values[kLanes];
+    for (Index k = 0; k < kLanes; k += 8) decode_eight<kType>(x, j + k, values + k);
+#pragma omp simd
+    for (Index k = 0; k < kLanes; ++k) add(k, values[k]);
   }
-  add(whole, count - whole);
+  for (Index j = whole; j < count; ++j) add(j - whole, decode_one<kType>(x, j));
   return {pivot, add_lanes(sums), add_lanes(squares)};
 }
 
+inline Moments moments(DType dtype, const void* x, Index count, bool centered, const Upcoming& upcoming) {
+  if (dtype == DType::BF16) return moments_of<DType::BF16>(x, count, centered, upcoming);
+  if (dtype == DType::F16) return moments_of<DType::F16>(x, count, centered, upcoming);
+  return moments_of<DType::F32>(x, count, centered, upcoming);
+}
+
 inline GradSums grad_sums(const float* x, const float* dz, const float* gamma, RowStatistics row,
-                          Index count) {
-  const auto d = [=](Index j) { return gamma[j] * dz[j]; };
-  const auto dy = [=](Index j) { return d(j) * numerics::standardize(x[j], row.mu, row.rsigma); };
-  return {sum_in_lanes(count, d), sum_in_lanes(count, dy)};
+                          float* dgamma, float* dbeta, Index count, const Upcoming& upcoming) {
+  float sum_d[kLanes] = {};
+  float sum_dy[kLanes] = {};
+  in_lanes(count, upcoming, [&](Index j, Index lane) {
+    const float grad = dz[j];
+    const float y = numerics::standardize(x[j], row.mu, row.rsigma);
+    const float d = gamma[j] * grad;
+    sum_d[lane] += d;
+    sum_dy[lane] = numerics::mad(d, y, sum_dy[lane]);
+    dgamma[j] = numerics::mad(grad, y, dgamma[j]);
+    dbeta[j] += grad;
+  });
+  return {add_lanes(sum_d), add_lanes(sum_dy)};
 }
 
 template <DType kRounding>
@@ -80,24 +113,35 @@ inline void apply_gamma_mode(GammaMode mode, DType dtype, float* gamma, Index co
   }
 }
 
-inline void normalize(float* __restrict x, const float* __restrict gamma, const float* __restrict beta,
-                      RowStatistics row, Index count) {
-  for (Index j = 0; j < count; ++j) x[j] = numerics::norm_output(x[j], row.mu, row.rsigma, gamma[j], beta[j]);
+template <DType kType>
+void normalize_from(const void* __restrict x, const float* __restrict gamma, const float* __restrict beta,
+                    RowStatistics row, float* __restrict z, Index count) {
+  const auto output = [=](float value, Index j) {
+    return numerics::norm_output(value, row.mu, row.rsigma, gamma[j], beta[j]);
+  };
+  Index j = 0;
+  for (; j + 8 <= count; j += 8) {
+    float values[8];
+    decode_eight<kType>(x, j, values);
+#pragma omp simd
+    for (Index k = 0; k < 8; ++k) z[j + k] = output(values[k], j + k);
+  }
+  for (; j < count; ++j) z[j] = output(decode_one<kType>(x, j), j);
 }
 
-inline void input_grad(float* __restrict x, const float* __restrict dz, const float* __restrict gamma,
-                       RowStatistics row, float mean_d, float mean_dy, Index count) {
-  for (Index j = 0; j < count; ++j) {
+inline void normalize(DType dtype, const void* x, const float* gamma, const float* beta, RowStatistics row,
+                      float* z, Index count) {
+  if (dtype == DType::BF16) return normalize_from<DType::BF16>(x, gamma, beta, row, z, count);
+  if (dtype == DType::F16) return normalize_from<DType::F16>(x, gamma, beta, row, z, count);
+  normalize_from<DType::F32>(x, gamma, beta, row, z, count);
+}
+
+inline void input_grad(float* x, const float* dz, const float* gamma, RowStatistics row, float mean_d,
+                       float mean_dy, Index count, const Upcoming& upcoming) {
+  in_lanes(count, upcoming, [=](Index j, Index /*lane*/) {
     const float y = numerics::standardize(x[j], row.mu, row.rsigma);
     x[j] = numerics::norm_input_grad(gamma[j] * dz[j], y, mean_d, mean_dy, row.rsigma);
-  }
-}
-
-inline void add_gamma_grad(float* __restrict dgamma, const float* __restrict x, const float* __restrict dz,
-                           RowStatistics row, Index count) {
-  for (Index j = 0; j < count; ++j) {
-    dgamma[j] = numerics::mad(dz[j], numerics::standardize(x[j], row.mu, row.rsigma), dgamma[j]);
-  }
+  });
 }
 
 }  // namespace fuse8::cpu::FUSE8_ISA
