@@ -14,7 +14,7 @@ const Engine& engine(const char* operation, Device device) {
 
 void CudaEngine::reset_amax(std::span<float* const> amaxes, Device device, const Context& context) const {
   const Queue queue(device, context);
-  if (amaxes.size() == 1 && context.noop == nullptr && !tuned(Knob::ResetKernel, false)) {
+  if (amaxes.size() == 1 && context.noop == nullptr) {
     queue.fill(amaxes[0], 0, sizeof(float));
     return;
   }

@@ -157,8 +157,8 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
-Start Queue::start(int blocks_per_sm) const {
-  return {noop_, can_overlap_ ? tuning::early_blocks(card_.sm_count, blocks_per_sm) : 0};
+Start Queue::start(std::int64_t blocks, int blocks_per_sm) const {
+  return {noop_, can_overlap_ ? tuning::early_blocks(blocks, card_.sm_count * blocks_per_sm) : 0};
 }
 
 void Queue::fill(void* data, int byte, std::size_t bytes) const {

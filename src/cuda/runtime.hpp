@@ -52,8 +52,8 @@ class Queue {
   }
   void fill(void* data, int byte, std::size_t bytes) const;
 
-  // For a kernel of which an SM holds about `blocks_per_sm`.
-  [[nodiscard]] Start start(int blocks_per_sm) const;
+  // For a grid of `blocks`, of which an SM holds about `blocks_per_sm`.
+  [[nodiscard]] Start start(std::int64_t blocks, int blocks_per_sm) const;
 
   [[nodiscard]] const Card& card() const { return card_; }
 
