@@ -1,6 +1,8 @@
-// What every layer needs to know about a source.
+// What every layer needs to know about a source and its output.
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <variant>
 
 #include "fuse8/source.hpp"
@@ -26,6 +28,14 @@ inline const ConstView& leading_view(const Source& source) {
 inline numerics::Extent extent_of(const Source& source) {
   const ConstView& view = leading_view(source);
   return {view.rows, std::holds_alternative<GatedGrad>(source) ? 2 * view.cols : view.cols};
+}
+
+inline bool has_data(const Output& out) { return out.rowwise.present() || out.columnwise.present(); }
+
+// The output that gives a list its dtype. One with only an amax, or of 0 x 0, has none to give.
+inline const Output& leading_output(std::span<const Output> outputs) {
+  const auto found = std::ranges::find_if(outputs, has_data);
+  return found != outputs.end() ? *found : outputs.front();
 }
 
 // The dtype whose largest value replaces a block scale that overflows.

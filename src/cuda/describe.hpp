@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/sources.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/tuning.hpp"
@@ -38,8 +39,6 @@ bool all_aligned(const Views&... views) {
 inline bool aligned(const Output& out) {
   return aligned(out.rowwise) && (!numerics::is_mx(out.scaling) || aligned(out.columnwise));
 }
-
-inline bool has_data(const Output& out) { return out.rowwise.present() || out.columnwise.present(); }
 
 inline bool is_transposed(const Output& out) {
   return out.columnwise.present() && !numerics::is_mx(out.scaling);

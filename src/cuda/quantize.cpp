@@ -121,9 +121,10 @@ bool launch_flat(const Queue& queue, SourceType source, const Output& out) {
 
 template <int kCapacity>
 void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::span<const Output> outputs) {
+  const Output& leading = leading_output(outputs);
   ListParams<kCapacity> params{.dtype = inputs[0].dtype,
 
-                               .format = to_format(outputs[0], inputs[0].dtype),
+                               .format = to_format(leading, inputs[0].dtype),
                                .count = static_cast<int>(inputs.size())};
   bool all_are_aligned = true;
   int staged = 0;
@@ -138,7 +139,7 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
     staged = std::max(staged, staged_size(outputs[k]));
   }
   params.start = queue.start(params.first_tile[inputs.size()], 4);
-  const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(outputs[0])});
+  const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(leading)});
   queue.launch(kernel,
                tile_shape(queue, kernel.function, params.first_tile[inputs.size()], staged, all_are_aligned),
                params);

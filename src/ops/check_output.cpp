@@ -1,5 +1,6 @@
 #include "ops/check_output.hpp"
 
+#include "core/sources.hpp"
 #include "ops/check_source.hpp"
 
 namespace fuse8 {
@@ -99,9 +100,9 @@ void check_output(Checker& check, const OutputNames& names, const Output& out, E
   check_scaling(check, out.scaling, out.swizzled);
   check_rule(check, out.rule);
   const bool per_tensor = out.scaling == Scaling::PerTensor;
-  const bool has_data = out.rowwise.present() || out.columnwise.present();
+
   const bool has_results = per_tensor && (out.amax != nullptr || has_other_results);
-  if (!has_data && !has_results && (matrix.rows != 0 || matrix.cols != 0)) {
+  if (!has_data(out) && !has_results && (matrix.rows != 0 || matrix.cols != 0)) {
     check.refuse(
         "{} has neither rowwise nor columnwise data, but it needs one of them for the [{}, {}] result",
         names.whole, matrix.rows, matrix.cols);
@@ -109,7 +110,7 @@ void check_output(Checker& check, const OutputNames& names, const Output& out, E
   check_data(check, names, out, matrix);
 
   if (!per_tensor) check.absent(names.scale, out.scale != nullptr, "only PerTensor scaling takes a scale");
-  const DType dtype = out.rowwise.present() ? out.rowwise.dtype : out.columnwise.dtype;
+  const DType dtype = out.columnwise.present() ? out.columnwise.dtype : out.rowwise.dtype;
   if (!is_fp8(dtype)) {
     constexpr const char* kReason = "only FP8 data is scaled";
     check.absent(names.scale, out.scale != nullptr, kReason);

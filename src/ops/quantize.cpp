@@ -50,7 +50,7 @@ DType dtype_of(const Output& out) { return out.rowwise.present() ? out.rowwise.d
 void check_like_first(const Checker& check, const ConstView& x, const Output& out, const ConstView& first_x,
                       const Output& first) {
   check.same_dtype("x", x.dtype, "the first input", first_x.dtype);
-  check.same_dtype("out", dtype_of(out), "the first output", dtype_of(first));
+  if (has_data(out)) check.same_dtype("out", dtype_of(out), "the first output", dtype_of(first));
   if (x.device != first_x.device) {
     check.refuse("x is on device {}, but it must be on {} like the first input", name_of(x.device),
                  name_of(first_x.device));
@@ -112,11 +112,12 @@ void quantize_many(std::span<const ConstView> inputs, std::span<const Output> ou
          inputs.size());
   }
   if (inputs.empty()) return;
+  const Output& leading = leading_output(outputs);
   for (std::size_t k = 0; k < inputs.size(); ++k) {
     Checker check(kName, Mode::Call, static_cast<std::int64_t>(k));
     check.input("x", inputs[k], ops::Types::HighPrecision, {}, ops::kElementwise);
     ops::check_output(check, ops::kOut, outputs[k], {inputs[k].rows, inputs[k].cols});
-    check_like_first(check, inputs[k], outputs[k], inputs[0], outputs[0]);
+    check_like_first(check, inputs[k], outputs[k], inputs[0], leading);
     check.finish(context);
   }
   ops::check_apart(kName, inputs, outputs);

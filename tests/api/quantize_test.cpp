@@ -320,6 +320,20 @@ TEST_P(Quantize, ManyIntoColumnsOfOneMatrixWithOneAmax) {
   arena.expect_intact();
 }
 
+TEST_P(Quantize, ManyTakesItsFormatFromTheFirstOutputWithData) {
+  for (const DType dtype : {DType::E5M2, DType::BF16, DType::F32}) {
+    Arena arena(device());
+    const TestSource source = make_source(arena, {}, {40, 48});
+    const ConstView x = std::get<Values>(source.source).x;
+    const TestOutput out(arena, {.dtype = dtype}, {40, 48});
+    const std::vector<ConstView> inputs = {ConstView(nullptr, x.dtype, 0, 0, device()), x, x};
+    const std::vector<Output> outputs = {Output{}, Output{.amax = out.get().amax}, out.get()};
+    quantize_many(inputs, outputs);
+    out.check(source.expected);
+    arena.expect_intact();
+  }
+}
+
 TEST_P(Quantize, ManyIntoEveryOutput) {
   const std::vector<Shape> aligned = {{128, 64}, {0, 64}, {144, 272}, {16, 16}};
   const std::vector<Shape> ragged = {{0, 7}, {1, 1}, {131, 141}, {5, 0}, {32, 128}, {3, 260}, {0, 128}};
