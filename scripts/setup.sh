@@ -19,7 +19,7 @@ install_missing() {
   ((${#missing[@]} > 0)) || return 0
   if ! command -v apt-get >/dev/null; then
     echo "setup: install what Debian calls ${missing[*]}, and run this again" >&2
-    exit 1
+    return 1
   fi
   local as_root=()
   ((EUID == 0)) || as_root=(sudo)
@@ -30,7 +30,11 @@ install_missing() {
 
 # Python packages stay under build/, out of the system's way.
 pip_install() {
-  [[ -x $venv/bin/pip ]] || python3 -m venv --system-site-packages "$venv"
+  if [[ ! -x $venv/bin/pip ]]; then
+    missing=()
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    install_missing && python3 -m venv --system-site-packages "$venv" || return 1
+  fi
   "$venv/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
 
@@ -39,7 +43,7 @@ fetch_cudnn_frontend() {
   command -v nvcc >/dev/null || return 0
   [[ ! -f $frontend_dir/include/cudnn_frontend.h ]] || return 0
   echo "setup: fetching nvidia-cudnn-frontend $frontend_version"
-  pip_install --no-deps --retries 1 --target "$frontend_dir" "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
+  pip_install --no-deps --retries 0 --target "$frontend_dir" "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
     echo "setup: pip could not fetch it, so there will be no cuDNN back end" >&2
 }
 
@@ -65,10 +69,6 @@ case "${1:-}" in
     exit 2
     ;;
 esac
-
-if ((${#packages[@]} > 0)) || command -v nvcc >/dev/null; then
-  python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
-fi
 
 install_missing
 fetch_cudnn_frontend
