@@ -123,7 +123,6 @@ template <int kCapacity>
 void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::span<const Output> outputs) {
   const Output& leading = leading_output(outputs);
   ListParams<kCapacity> params{.dtype = inputs[0].dtype,
-
                                .format = to_format(leading, inputs[0].dtype),
                                .count = static_cast<int>(inputs.size())};
   bool all_are_aligned = true;

@@ -13,7 +13,6 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .rows = x.rows,
         .cols = x.cols,
         .dtype = x.dtype,
-
         .grid = to_grid({x.rows, x.cols}),
         .partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr,
         .start = queue.start(tile_count_of(to_grid({x.rows, x.cols})), 4)};
