@@ -8,10 +8,23 @@
 
 namespace fuse8::cuda {
 
-enum class Knob { Overlap, EarlyWaves, LeadKb, AheadKb, RowBlock, BackwardThreads, ReduceAcross };
+enum class Knob {
+  Overlap,
+  EarlyPercent,
+  LeadKb,
+  ResetKernel,
+  RowBlock,
+  TwoSegmentsFrom,
+  BackwardThreads,
+  BackwardAhead,
+  ReduceAcross,
+  Design,
+  Ahead
+};
 
-inline constexpr std::array<std::string_view, 7> kKnobNames = {
-    "overlap", "early_waves", "lead_kb", "ahead_kb", "row_block", "backward_threads", "reduce_across"};
+inline constexpr std::array<std::string_view, 11> kKnobNames = {
+    "overlap",          "early_percent",  "lead_kb",       "reset_kernel", "row_block", "two_segments_from",
+    "backward_threads", "backward_ahead", "reduce_across", "design",       "ahead"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 
