@@ -78,7 +78,6 @@ inline SinkFormat to_format(const Output& out, DType cap_dtype) {
           .swizzled = out.swizzled,
           .intermediate = DType::F32,
           .amax_dtype = DType::F32,
-
           .rule = out.rule,
           .cap = numerics::largest_finite(cap_dtype)};
 }

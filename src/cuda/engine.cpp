@@ -13,11 +13,11 @@ const Engine& engine(const char* operation, Device device) {
 }
 
 void CudaEngine::reset_amax(std::span<float* const> amaxes, Device device, const Context& context) const {
-  const Queue queue(device, context);
-  if (amaxes.size() == 1 && context.noop == nullptr && !tuned(Knob::ResetKernel, false)) {
-    queue.fill(amaxes[0], 0, sizeof(float));
+  if (amaxes.size() == 1 && context.noop == nullptr) {
+    cuda::fill_bytes(amaxes[0], 0, sizeof(float), device, context);
     return;
   }
+  const Queue queue(device, context);
   for (std::size_t first = 0; first < amaxes.size(); first += kLongList) {
     const auto part = amaxes.subspan(first, std::min<std::size_t>(kLongList, amaxes.size() - first));
     ResetParams params{.amaxes = {}, .count = static_cast<int>(part.size()), .noop = context.noop};

@@ -34,7 +34,7 @@ Kernel<TransposeParams> transpose_kernel(int element_size, bool aligned);
 enum class RowHold : std::uint8_t { FourTinyRows, OneShortRow, OneSegment, TwoSegments };
 inline constexpr int kMostRowThreads = 512;
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
-Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, int design);
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant);
 Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, Staging staging, bool centered);
 Kernel<NormBackwardParams> general_backward_kernel(Variant variant);
 

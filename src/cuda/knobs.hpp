@@ -8,23 +8,10 @@
 
 namespace fuse8::cuda {
 
-enum class Knob {
-  Overlap,
-  EarlyPercent,
-  LeadKb,
-  ResetKernel,
-  RowBlock,
-  TwoSegmentsFrom,
-  BackwardThreads,
-  BackwardAhead,
-  ReduceAcross,
-  Design,
-  Ahead
-};
+enum class Knob { Overlap, EarlyWaves, LeadKb, AheadKb, RowBlock, BackwardThreads, ReduceAcross };
 
-inline constexpr std::array<std::string_view, 11> kKnobNames = {
-    "overlap",          "early_percent",  "lead_kb",       "reset_kernel", "row_block", "two_segments_from",
-    "backward_threads", "backward_ahead", "reduce_across", "design",       "ahead"};
+inline constexpr std::array<std::string_view, 7> kKnobNames = {
+    "overlap", "early_waves", "lead_kb", "ahead_kb", "row_block", "backward_threads", "reduce_across"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

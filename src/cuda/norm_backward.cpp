@@ -45,7 +45,7 @@ std::optional<Launch> staged_launch(const NormBackward& args, const tuning::Back
   const int shared_bytes = team_size * (narrow ? 1 : held) * kVectorBytes + stage_bytes;
   if (shared_bytes + kReservedBytes + (narrow ? held : 1) * kStatsBytes > card.shared_bytes)
     return std::nullopt;
-  const int teams = usable_teams(std::max(tuning::backward_threads() / team_size, 1), team_size);
+  const int teams = usable_teams(tuning::backward_teams(team_size, staging), team_size);
   return Launch{staged_backward_kernel(dtype, staging, args.mu.present()), teams, teams * (narrow ? held : 1),
                 shared_bytes, false};
 }
@@ -107,7 +107,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
                             .dz_dtype = args.dz.dtype,
                             .add_dtype = args.add.dtype,
                             .sums_in_shared = launch.sums_in_shared,
-                            .start = {context.noop, tuning::backward_batches_ahead()}};
+                            .noop = context.noop};
   ReduceParams sums{.accumulate = args.accumulate, .rows = blocks, .cols = args.x.cols, .noop = context.noop};
   for (const int which : {0, 1}) {
     const View& out = which == 0 ? args.dgamma : args.dbeta;

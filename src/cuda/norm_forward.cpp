@@ -21,11 +21,12 @@ struct ForwardPlan : NormPlan {
   Choice aligned;
   Choice unaligned;
   std::int64_t lead = 0;
+  std::int64_t ahead = 0;
 };
 
 Choice choose(const NormForward& args, bool is_aligned, int sm_budget) {
   const Variant variant{args.x.dtype, is_aligned, sink_of(args.z)};
-  Choice choice{.tiles_kernel = norm_tiles_kernel(variant, tuned(Knob::Design, 0))};
+  Choice choice{.tiles_kernel = norm_tiles_kernel(variant)};
   // The row kernel has no loop over rows, which would cost it a fifth of its speed, so its grid cannot be
   // capped.
   const bool capped = sm_budget > 0 && sm_budget < card(args.x.device).sm_count;
@@ -59,50 +60,47 @@ void launch_rows(Kernel<NormRowsParams> kernel, tuning::RowLaunch launch, bool i
                  const NormForward& args, const NormOptions& options, const Context& context) {
   const Queue queue(args.x.device, context);
   const auto [hold, lanes, rows] = launch;
+  const std::int64_t blocks =
+      numerics::ceil_div(args.x.rows, hold == RowHold::FourTinyRows ? 4 * rows : rows);
   const NormRowsParams params{.stats = to_stats(args, options.epsilon),
                               .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
                               .format = norm_format(args),
                               .target = to_target(args.z, {args.x.rows, args.x.cols}),
                               .read_again = !has_data(args.z),
-                              .start = queue.start(1024 / (lanes * rows))};
-  const std::int64_t blocks =
-      numerics::ceil_div(args.x.rows, hold == RowHold::FourTinyRows ? 4 * rows : rows);
+                              .start = queue.start(blocks, 1024 / (lanes * rows))};
+
   queue.launch(kernel, {blocks, lanes, shift_bytes(lanes * rows, is_aligned), rows}, params);
 }
 
-void launch_tiles(Kernel<NormTilesParams> kernel, std::int64_t lead, bool is_aligned, const NormForward& args,
-                  const NormOptions& options, const Context& context) {
+void launch_tiles(Kernel<NormTilesParams> kernel, const ForwardPlan& plan, bool is_aligned,
+                  const NormForward& args, const NormOptions& options, const Context& context) {
   const Queue queue(args.x.device, context);
   auto* const words = workspace_start<std::uint64_t>(context.workspace);
   auto* const published = reinterpret_cast<RowStats*>(words + kTicketWords);
   const std::int64_t word_count = kTicketWords + args.x.rows;
-  if (tuned(Knob::ResetKernel, true)) {
-    queue.launch(fill_ones_kernel(), {numerics::ceil_div(word_count, 1024), 256}, {words, word_count});
-  } else {
-    queue.fill(words, 0xFF, word_count * sizeof(std::uint64_t));
-  }
+  // A kernel, since unlike a memset it lets the next one start early.
+  queue.launch(fill_ones_kernel(), {numerics::ceil_div(word_count, 1024), 256}, {words, word_count});
 
-  const int blocks_per_sm = 2 + tuned(Knob::Design, 0);
   const numerics::Extent matrix{args.x.rows, args.x.cols};
   const TileGrid grid = to_grid(matrix);
   const std::int64_t tiles = tile_count_of(grid);
+  // All the blocks start at once, so all of them prefetch.
   const NormTilesParams params{
       .stats = to_stats(args, options.epsilon),
       .tiles = {.source = {.x = to_in(args.sum.present() ? ConstView(args.sum) : args.x),
                            .dtype = args.x.dtype,
-
                            .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
                            .published = published},
                 .format = norm_format(args),
                 .target = to_target(args.z, matrix),
                 .grid = grid,
-                .start = queue.start(blocks_per_sm)},
+                .start = queue.start(1, 2 * kLookaheadBlocks)},
       .published = published,
       .ticket = reinterpret_cast<std::uint32_t*>(words),
-      .ahead = tuned(Knob::Ahead, 0U),
-      .lead = static_cast<std::uint32_t>(std::min(lead, tiles))};
+      .ahead = static_cast<std::uint32_t>(plan.ahead),
+      .lead = static_cast<std::uint32_t>(std::min(plan.lead, tiles))};
   const std::int64_t blocks =
-      std::min(tiles + params.lead, std::int64_t{blocks_per_sm} * queue.card().sm_count);
+      std::min(tiles + params.lead, std::int64_t{kLookaheadBlocks} * queue.card().sm_count);
   queue.launch(kernel, tile_shape(queue, kernel.function, blocks, staged_size(args.z), is_aligned), params);
 }
 
@@ -116,6 +114,7 @@ std::unique_ptr<NormPlan> CudaEngine::plan(const NormForward& args, int sm_budge
   const std::int64_t tile_bytes =
       std::int64_t{kTile} * kTile * size_of(args.x.dtype) * (args.sum.present() ? 2 : 1);
   plan->lead = std::max(numerics::ceil_div(args.x.cols, kTile), tuning::lead_bytes() / tile_bytes);
+  plan->ahead = tuning::ahead_bytes(args.x.cols) / tile_bytes;
   return plan;
 }
 
@@ -132,7 +131,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormO
   if (choice.rows && args.x.rows <= std::numeric_limits<std::int32_t>::max()) {
     launch_rows(choice.rows_kernel, *choice.rows, is_aligned, args, options, context);
   } else {
-    launch_tiles(choice.tiles_kernel, forward.lead, is_aligned, args, options, context);
+    launch_tiles(choice.tiles_kernel, forward, is_aligned, args, options, context);
   }
 }
 

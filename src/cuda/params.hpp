@@ -105,7 +105,7 @@ struct SourceParams {
   In grad;
   DType dtype;
   Activation f;
-  bool read_again;  // Another pass follows, so L2 should keep the input.
+  bool read_again;  // By another pass or another tile, so L2 should keep the input.
   Weights weights;
   const float* mu;
   const float* rsigma;
@@ -194,13 +194,15 @@ struct NormRowsParams {
   Start start;
 };
 
+inline constexpr int kLookaheadBlocks = 2;  // For each SM.
+
 struct NormTilesParams {
   StatsParams stats;
   TileParams tiles;
   RowStats* published;
   std::uint32_t* ticket;  // Starts at all ones, like `published`.
-  std::uint32_t ahead;
-  std::uint32_t lead;  // Tiles by which the statistics run ahead; at least a tile row less one.
+  std::uint32_t ahead;    // Items by which a prefetch runs ahead of the statistics; 0 for none.
+  std::uint32_t lead;     // Tiles by which the statistics run ahead; at least a tile row less one.
 };
 
 inline constexpr int kStagedThreads = 512;
@@ -208,7 +210,7 @@ inline constexpr int kGeneralThreads = 1024;
 
 // How norm backward spreads a row over threads, by width. A narrow row gives each thread one vector, and a
 // thread takes several rows at once.
-enum class Staging : std::uint8_t { Narrow, Held, Wide, Trial };
+enum class Staging : std::uint8_t { Narrow, Usual, Wide };
 
 // The vectors of x, and of dz, that a thread has in one batch.
 constexpr int staged_vectors(DType dtype, Staging staging) {
@@ -234,7 +236,7 @@ struct NormBackwardParams {
   DType add_dtype;
 
   bool sums_in_shared;  // General kernel: otherwise it has one team, which adds into `partials`.
-  Start start;
+  const float* noop;
 };
 
 // An unaligned store passes through this much shared memory for each thread.

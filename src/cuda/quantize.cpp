@@ -49,12 +49,13 @@ void launch_tiles(const Queue& queue, const SourceType& source, const Output& ou
   const Source whole = source;
   const numerics::Extent matrix = extent_of(whole);
 
-  TileParams params{.source = {.dtype = leading_view(whole).dtype, .read_again = !has_data(out)},
+  TileParams params{.source = {.dtype = leading_view(whole).dtype,
+                               .read_again = !has_data(out) || std::is_same_v<SourceType, GatedGrad>},
                     .format = to_format(out, scale_cap_dtype(whole)),
                     .target = to_target(out, matrix),
                     .grid = to_grid(matrix),
                     .partials = partials,
-                    .start = queue.start(std::is_same_v<SourceType, Values> ? 4 : 2)};
+                    .start = queue.start(tile_count_of(to_grid(matrix)), 4)};
   params.format.intermediate = intermediate_dtype(whole, out.scaling);
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
   params.grid.pair_halves = std::is_same_v<SourceType, GatedGrad>;
@@ -122,10 +123,8 @@ template <int kCapacity>
 void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::span<const Output> outputs) {
   const Output& leading = leading_output(outputs);
   ListParams<kCapacity> params{.dtype = inputs[0].dtype,
-
                                .format = to_format(leading, inputs[0].dtype),
-                               .count = static_cast<int>(inputs.size()),
-                               .start = queue.start(4)};
+                               .count = static_cast<int>(inputs.size())};
   bool all_are_aligned = true;
   int staged = 0;
   for (std::size_t k = 0; k < inputs.size(); ++k) {
@@ -138,6 +137,7 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
     all_are_aligned = all_are_aligned && (x.rows == 0 || (aligned(x) && aligned(outputs[k])));
     staged = std::max(staged, staged_size(outputs[k]));
   }
+  params.start = queue.start(params.first_tile[inputs.size()], 4);
   const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(leading)});
   queue.launch(kernel,
                tile_shape(queue, kernel.function, params.first_tile[inputs.size()], staged, all_are_aligned),

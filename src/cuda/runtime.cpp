@@ -130,7 +130,7 @@ Queue::Queue(Device device, const Context& context)
       stream_(context.stream),
       noop_(context.noop),
       sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
-      // Blocks that start early would wait on the very SMs that a budget keeps free.
+      // Blocks that start early would take up the room that a budget leaves.
       can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
                    code_version(device) >= kFirstWithOverlap) {}
 
@@ -157,12 +157,8 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 
-Start Queue::start(int blocks_per_sm) const {
-  return {noop_, can_overlap_ ? tuning::early_blocks(card_.sm_count, blocks_per_sm) : 0};
-}
-
-void Queue::fill(void* data, int byte, std::size_t bytes) const {
-  check(cudaMemsetAsync(data, byte, bytes, static_cast<cudaStream_t>(stream_)), "filling memory");
+Start Queue::start(std::int64_t blocks, int blocks_per_sm) const {
+  return {noop_, can_overlap_ ? tuning::early_blocks(blocks, card_.sm_count * blocks_per_sm) : 0};
 }
 
 const char* architectures() { return FUSE8_CUDA_ARCHITECTURES; }

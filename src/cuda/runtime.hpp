@@ -35,7 +35,7 @@ class DeviceScope {
 void allow_all_shared(const void* kernel, const Card& card);
 
 struct Shape {
-  std::int64_t blocks;  // Every kernel loops over its work, so the budget may cut this down.
+  std::int64_t blocks;  // The budget may cut this down: all kernels but norm_rows loop over their work.
   int threads;
   int shared_bytes = 0;
   int thread_rows = 1;  // blockDim.y
@@ -50,10 +50,9 @@ class Queue {
   void launch(Kernel<Params> kernel, Shape shape, const Params& params) const {
     launch(kernel.function, shape, &params);
   }
-  void fill(void* data, int byte, std::size_t bytes) const;
 
-  // For a kernel of which an SM holds about `blocks_per_sm`.
-  [[nodiscard]] Start start(int blocks_per_sm) const;
+  // For a grid of `blocks`, of which an SM holds about `blocks_per_sm`.
+  [[nodiscard]] Start start(std::int64_t blocks, int blocks_per_sm) const;
 
   [[nodiscard]] const Card& card() const { return card_; }
 

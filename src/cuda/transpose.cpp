@@ -13,10 +13,9 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .rows = x.rows,
         .cols = x.cols,
         .dtype = x.dtype,
-
         .grid = to_grid({x.rows, x.cols}),
         .partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr,
-        .start = queue.start(size_of(x.dtype) == 1 ? 6 : 4)};
+        .start = queue.start(tile_count_of(to_grid({x.rows, x.cols})), 4)};
     const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
 
     queue.launch(kernel,

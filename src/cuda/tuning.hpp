@@ -10,10 +10,10 @@
 
 namespace fuse8::cuda::tuning {
 
-// Blocks that prefetch, given how many an SM holds: those that can start before the previous kernel has
-// finished.
-inline std::uint32_t early_blocks(int sm_count, int blocks_per_sm) {
-  return sm_count * blocks_per_sm * tuned(Knob::EarlyPercent, 100) / 100;
+// How many of a grid's blocks prefetch before the previous kernel has ended, if the card holds `resident`.
+// That gains up to 0.12 on a grid of a wave or two, and loses up to 0.04 on a long one.
+inline std::uint32_t early_blocks(std::int64_t blocks, int resident) {
+  return blocks <= std::int64_t{tuned(Knob::EarlyWaves, 2)} * resident ? resident / 2 : 0;
 }
 
 // ---- Norm forward
@@ -30,7 +30,8 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
   if (cols <= TinyRow::kCols) return RowLaunch{RowHold::FourTinyRows, 16, threads / 16};
   if (cols <= ShortRow::kCols) return RowLaunch{RowHold::OneShortRow, 16, threads / 16};
   const std::int64_t segments = numerics::ceil_div(cols, Segment::kCols);
-  const bool two = packed && segments >= tuned(Knob::TwoSegmentsFrom, 17);
+  // Two segments for a warp score about 0.15 less than one, so they are only for rows that need them.
+  const bool two = packed && 32 * segments > kMostRowThreads;
   const std::int64_t lanes = 32 * (two ? numerics::ceil_div(segments, 2) : segments);
   if (lanes > kMostRowThreads) return std::nullopt;
   return RowLaunch{two ? RowHold::TwoSegments : RowHold::OneSegment, static_cast<int>(lanes),
@@ -40,6 +41,12 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
 // How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
 // leave L2 before their tiles read them.
 inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 8192) * 1024; }
+
+// How far a prefetch runs ahead of the statistics. It gains 0.04, except on the narrowest rows, where it
+// costs more instructions than it saves in waiting.
+inline std::int64_t ahead_bytes(std::int64_t cols) {
+  return tuned<std::int64_t>(Knob::AheadKb, cols > ShortRow::kCols ? 8192 : 0) * 1024;
+}
 
 // ---- Norm backward
 
@@ -52,19 +59,20 @@ struct BackwardTeam {
 // The smallest team that takes the row in one batch, if one can. It fixes the order of summation.
 inline BackwardTeam backward_team(std::int64_t cols, DType dtype) {
   const std::int64_t vectors = numerics::ceil_div(cols, kVec);
-  const int usual = staged_vectors(dtype, Staging::Held);
+  const int usual = staged_vectors(dtype, Staging::Usual);
   if (vectors <= 32) return {Staging::Narrow, usual, vectors <= 16 ? 16 : 32};
-  const Staging staging = vectors <= std::int64_t{kStagedThreads} * usual ? Staging::Held : Staging::Wide;
+  const Staging staging = vectors <= std::int64_t{kStagedThreads} * usual ? Staging::Usual : Staging::Wide;
   const int held = staged_vectors(dtype, staging);
   const std::int64_t threads = numerics::round_up(numerics::ceil_div(vectors, held), 32);
-  return {staging == Staging::Held && tuned(Knob::Design, 0) == 1 ? Staging::Trial : staging, held,
-          static_cast<int>(std::min<std::int64_t>(threads, kGeneralThreads))};
+  return {staging, held, static_cast<int>(std::min<std::int64_t>(threads, kGeneralThreads))};
 }
 
-inline int backward_threads() {
-  return std::min(tuned(Knob::BackwardThreads, kStagedThreads), kStagedThreads);
+// About 384 threads keep memory busy, and leave registers for the reduction kernel to start beside them.
+inline int backward_teams(int team_size, Staging staging) {
+  const int threads = tuned(Knob::BackwardThreads, staging == Staging::Narrow ? kStagedThreads : 384);
+  return std::clamp((threads + team_size / 2) / team_size, team_size == 16 ? 2 : 1,
+                    kStagedThreads / team_size);
 }
-inline std::uint32_t backward_batches_ahead() { return tuned(Knob::BackwardAhead, 1U); }
 
 // ---- The column reduction
 

@@ -234,6 +234,7 @@ class TileSource<Normalized, Access> : public TileSource<Values, Access> {
     }
     affine_ =
         load_affine<Access::kAligned>(params_.weights, this->tile_.patch_col(), this->tile_.patch_cols());
+    if (params_.published != nullptr) await();
   }
 
   template <class Body>

@@ -32,11 +32,12 @@ class TileEngine {
 
  public:
   // Blocks for each SM, which caps a thread at 128, 80 or 64 registers.
-  static constexpr int kBlocks =
-      kBlockwise          ? (kKeepsInput ? 3 : 2)
-      : !Source::kAligned ? (Source::kRegisters <= 8 ? 3 : 2)
-      : kSink == SinkKind::Fp8 && kStep * Source::kRegisters + Source::kExtraRegisters <= 32 ? 4
-                                                                                             : 3;
+  static constexpr int kBlocks = !Source::kAligned ? 2
+                                 : kBlockwise      ? (kKeepsInput ? 3 : 2)
+                                 : kSink == SinkKind::Fp8 && Source::kRegisters <= 4 &&
+                                         kStep * Source::kRegisters + Source::kExtraRegisters <= 32
+                                     ? 4
+                                     : 3;
 
   __device__ __forceinline__ TileEngine(Source& source, const Tile& tile, const SinkFormat& format,
                                         const SinkTarget& target)

@@ -36,7 +36,7 @@ class RowReader {
 template <class Access>
 __global__ void __launch_bounds__(kGeneralThreads, 1)
     norm_backward_general(const __grid_constant__ NormBackwardParams params) {
-  if (!begin_kernel(params.start.noop)) return;
+  if (!begin_kernel(params.noop)) return;
   Team team;
   const int vectors = vectors_in(params.cols);
 

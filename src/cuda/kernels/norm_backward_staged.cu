@@ -2,9 +2,9 @@
 //
 // Bytes  x, dz and add are read once and dx is written once.
 // Plan   One block for each SM walks over batches of rows. A thread keeps the same columns throughout, so
-//        their dgamma and dbeta stay in its registers. Those leave no room for a second batch, so the next
-//        waits in shared memory, where cp.async puts it while this one is computed. A thread reads back
-//        only what it copied itself, so that needs no barrier.
+//        their dgamma and dbeta stay in its registers. Those leave little room for the batch, so
+//        cp.async puts it in shared memory, and the next is fetched while this one is computed. A thread
+//        reads back only what it copied itself, so that needs no barrier.
 // Order  Each block leaves one row of partial sums, and the reduction kernel adds them in a fixed order.
 #include "cuda/device/row_grad.cuh"
 
@@ -99,15 +99,13 @@ class StagedRows {
   uint4* slots_;
 };
 
-// With `kHolds` a batch moves on to registers, which frees its slots for the next at once. Without, both
-// passes read the slots and the next batch waits in L2, which leaves the registers to the sums of a wider
-// row.
-template <DType kType, int kRows, int kVectors, bool kCentered, bool kHolds>
-__global__ void __maxnreg__(kCentered&& kVectors > (kHolds ? 1 : 4) ? 128
-                            : kCentered && kVectors > 1             ? 112
-                                                                    : 104)
+// A narrow batch moves on to registers, which frees its slots for the next at once. Of a wider one both
+// passes read the slots while the next waits in L2, which leaves the registers to the column sums.
+template <DType kType, int kRows, int kVectors, bool kCentered>
+__global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
     norm_backward_staged(const __grid_constant__ NormBackwardParams params) {
   using Rows = StagedRows<kType, kRows, kVectors>;
+  constexpr bool kHolds = kVectors == 1;
   admit_successor();
   Team team;
   const int first_vector = team.col(0, kVectors) / kVec;
@@ -130,13 +128,10 @@ __global__ void __maxnreg__(kCentered&& kVectors > (kHolds ? 1 : 4) ? 128
   const unsigned batch_rows = blockDim.y * kRows;
   const unsigned stride = gridDim.x * batch_rows;
   std::int64_t row = blockIdx.x * batch_rows + team.index;
-#pragma unroll 1
-  for (unsigned ahead = 0; ahead < params.start.early_blocks; ++ahead) {
-    rows.prefetch(params.x, row + ahead * stride);
-    rows.prefetch(params.dz, row + ahead * stride);
-    if (has_add) rows.prefetch(params.add, row + ahead * stride);
-  }
-  if (!await_predecessor(params.start.noop)) return;
+  rows.prefetch(params.x, row);
+  rows.prefetch(params.dz, row);
+  if (has_add) rows.prefetch(params.add, row);
+  if (!await_predecessor(params.noop)) return;
   fetch_inputs(row);
   fetch_add(row);
   if (team.index == 0) {
@@ -232,11 +227,10 @@ __global__ void __maxnreg__(kCentered&& kVectors > (kHolds ? 1 : 4) ? 128
 
 template <DType kType, bool kCentered>
 Kernel<NormBackwardParams> staged_of_type(Staging staging) {
-  constexpr int kHeld = staged_vectors(kType, Staging::Held);
-  if (staging == Staging::Narrow) return handle(norm_backward_staged<kType, kHeld, 1, kCentered, true>);
-  if (staging == Staging::Held) return handle(norm_backward_staged<kType, 1, kHeld, kCentered, true>);
-  if (staging == Staging::Trial) return handle(norm_backward_staged<kType, 1, kHeld, kCentered, false>);
-  return handle(norm_backward_staged<kType, 1, staged_vectors(kType, Staging::Wide), kCentered, false>);
+  constexpr int kUsual = staged_vectors(kType, Staging::Usual);
+  if (staging == Staging::Narrow) return handle(norm_backward_staged<kType, kUsual, 1, kCentered>);
+  if (staging == Staging::Usual) return handle(norm_backward_staged<kType, 1, kUsual, kCentered>);
+  return handle(norm_backward_staged<kType, 1, staged_vectors(kType, Staging::Wide), kCentered>);
 }
 
 template <bool kCentered>

@@ -167,7 +167,7 @@ class RowBlock {
 };
 
 template <class Access, class Shape, int kRows, int kSpans>
-__global__ void __maxnreg__(!Access::kAligned || kSpans > 1 ? 80 : 64)
+__global__ void __maxnreg__(!Access::kAligned || kSpans > 1 ? 96 : 64)
     norm_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();
   RowBlock<Access, Shape, kRows, kSpans> block(params, blockIdx.x * blockDim.y * kRows);

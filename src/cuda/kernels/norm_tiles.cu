@@ -29,14 +29,17 @@ struct RowRange {
                                  max(params.stats.rows - first, std::int64_t{0})));
   }
 
+  // A warp takes a segment at a time, and a lane one sector.
+  template <class Access>
   __device__ __forceinline__ void prefetch(const StatsParams& in) const {
-    const int bytes = in.cols * size_of(in.dtype);
+    const int size = element_size<Access>(in.dtype);
 #pragma unroll 1
-    for (int row = 0; row < count; ++row) {
-#pragma unroll 1
-      for (int offset = threadIdx.x * 32; offset < bytes; offset += kTileThreads * 32) {
-        prefetch_l2(in.x.data + (first + row) * in.x.pitch + offset);
-      }
+    for (std::uint32_t index = threadIdx.x / 32; index < count * in.segments.value; index += kTileWarps) {
+      const std::uint32_t row = index / in.segments;
+      const int offset = (index - row * in.segments.value) * Segment::kCols * size + threadIdx.x % 32 * 32;
+      const char* at = in.x.data + (first + row) * in.x.pitch + offset;
+      for (int part = 0; part < size; ++part)
+        prefetch_l2(at + 1024 * part, offset + 1024 * part < in.cols * size);
     }
   }
 };
@@ -159,8 +162,8 @@ class Publisher {
   RowRange rows_;
 };
 
-template <class Access, SinkKind kSink, int kDesign>
-__global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
+template <class Access, SinkKind kSink>
+__global__ void __launch_bounds__(kTileThreads, kLookaheadBlocks)
     norm_tiles(const __grid_constant__ NormTilesParams params) {
   using Source = TileSource<Normalized, Access>;
   const TileParams& tiles = params.tiles;
@@ -168,7 +171,7 @@ __global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
   const bool has_residual = params.stats.sum.data != nullptr;
   admit_successor();
   // The first tickets go to the first blocks, give or take.
-  if (blockIdx.x < tiles.start.early_blocks) RowRange(params, blockIdx.x).prefetch(params.stats);
+  if (blockIdx.x < tiles.start.early_blocks) RowRange(params, blockIdx.x).prefetch<Access>(params.stats);
   if (!await_predecessor(tiles.start.noop)) return;
 
   __shared__ std::uint32_t tickets[2];
@@ -182,15 +185,14 @@ __global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
     Tile tile = tile_at(tiles.grid, has_tile ? item - params.lead : 0, tiles.target.rows, tiles.target.cols);
     Source source(tiles.source, tiles.target, tile);
     TileEngine<Source, kSink> engine(source, tile, tiles.format, tiles.target);
-    const bool loads_early = kDesign == 0 && has_tile && !has_residual;
-    if (loads_early) {
-      engine.load(0);
-      source.peek();
-    }
+    const bool loads_early = has_tile && !has_residual;
+    if (loads_early) engine.load(0);
 
     Publisher<Access>(params, RowRange(params, item)).run();
+    if (has_tile) source.peek();
+    if (params.ahead > 0) RowRange(params, item + params.ahead).prefetch<Access>(params.stats);
     // The next ticket is larger than any that this block can wait for, so holding it delays no one for ever.
-    if (params.ahead > 0) RowRange(params, item + params.ahead).prefetch(params.stats);
+
     std::uint32_t next = 0;
     if (threadIdx.x == 0) next = atomicAdd(params.ticket, 1) + 1;
 
@@ -201,7 +203,6 @@ __global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
         __syncwarp();
       }
       if (!loads_early) engine.load(0);
-      source.await();
       engine.finish(NoSums{});
     }
     if (threadIdx.x == 0) tickets[turn ^ 1] = next;
@@ -210,13 +211,10 @@ __global__ void __launch_bounds__(kTileThreads, kDesign == 0 ? 2 : 3)
 
 }  // namespace
 
-Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, int design) {
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant) {
   return visit_access(variant, [&]<class Access>(Access) {
-    if constexpr (std::is_same_v<Access, Packed<DType::BF16>>) {
-      if (design == 1 && variant.sink == SinkKind::Fp8) return handle(norm_tiles<Access, SinkKind::Fp8, 1>);
-    }
     return visit_sink(variant.sink,
-                      [](auto sink) { return handle(norm_tiles<Access, decltype(sink)::value, 0>); });
+                      [](auto sink) { return handle(norm_tiles<Access, decltype(sink)::value>); });
   });
 }
 
