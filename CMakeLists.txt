@@ -5,6 +5,7 @@ option(FUSE8_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(FUSE8_CUDNN "Build the cuDNN back end if the headers of cuDNN and cudnn-frontend are found" ON)
 option(FUSE8_BUILD_TOOLS "Build the command line tool and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(FUSE8_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSE8_BUILD_PYTHON "Build the Python extension" OFF)
 option(FUSE8_WERROR "Treat warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
@@ -16,6 +17,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src)
+if(FUSE8_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(FUSE8_BUILD_TESTS)
   enable_testing()
