@@ -1,0 +1,252 @@
+"""The operations as functions. They record nothing for autograd, and change none of their arguments.
+
+A tensor counts as R x C: its last dimension is the columns, and the others are flattened into rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from fuse8.torch import _ops as ops
+from fuse8.torch._cast import Cast, Quantized
+from fuse8.torch._outputs import Buffers, Storage, to_quantized, to_storage
+
+_Values = TypeVar("_Values", Tensor, Quantized)
+_Input = Tensor | tuple[Tensor, Tensor]
+_AnyCast = Cast | str | torch.dtype | None
+_BUFFERS = len(Buffers._fields)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NormResult(Generic[_Values]):
+    """What `norm_forward` returns.
+
+    Attributes:
+        output: The normalized values.
+        mu: Each row's mean, in FP32; None for RMSNorm.
+        rsigma: Each row's inverse standard deviation, or inverse root mean square, in FP32.
+        sum: `x + residual`, if there was a residual.
+    """
+
+    output: _Values
+    mu: Tensor | None
+    rsigma: Tensor
+    sum: Tensor | None
+
+
+def _storage(operation: str, cast: _AnyCast, x: Tensor) -> Storage:
+    if cast is None or isinstance(cast, torch.dtype):
+        return Storage("", x.dtype if cast is None else cast)
+    return to_storage(operation, cast)
+
+
+def _values(storage: Storage, results: Sequence[Tensor]) -> Tensor | Quantized:
+    return to_quantized(storage, results) if storage.scaling else results[0]
+
+
+def quantize(x: Tensor, cast: Cast | str = "current") -> Quantized:
+    """Casts `x` to FP8, in either direction or both."""
+    storage = to_storage("quantize", cast)
+    return to_quantized(storage, ops.quantize(x, False, *storage))
+
+
+def quantize_dbias(x: Tensor, cast: Cast | str = "current") -> tuple[Quantized, Tensor]:
+    """`quantize`, and in the same pass the sum of each column, in the dtype of `x`."""
+    storage = to_storage("quantize_dbias", cast)
+    results = ops.quantize(x, True, *storage)
+    return to_quantized(storage, results), results[-1]
+
+
+def quantize_many(xs: Sequence[Tensor], cast: Cast | str = "current") -> list[Quantized]:
+    """`quantize` of each tensor, in one launch. `cast.scale` or `cast.amax` has an element for each."""
+    storage = to_storage("quantize_many", cast)
+    if len(xs) == 0:
+        return []
+    results = ops.quantize_many(list(xs), *storage)
+    quantized = []
+    for k in range(len(xs)):
+        own = storage if storage.amax is None else storage._replace(amax=storage.amax.reshape(-1)[k])
+        quantized.append(to_quantized(own, results[_BUFFERS * k : _BUFFERS * (k + 1)]))
+    return quantized
+
+
+def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Decodes the rowwise data if there is any; otherwise the columnwise data, into R x C."""
+    columnwise = q.rowwise is None
+    data, scales = (q.columnwise, q.columnwise_scale_inv) if columnwise else (q.rowwise, q.rowwise_scale_inv)
+    if data is None or scales is None:
+        raise ValueError("dequantize: q lacks data or inverse scales, but it needs both in one direction")
+    values: Tensor = ops.dequantize(data, scales, q.scaling, columnwise, q.swizzled, dtype)
+    return values
+
+
+def _activate(
+    operation: str, x: _Input, grad: Tensor | None, activation: str, cast: _AnyCast, dbias: bool
+) -> tuple[Tensor | Quantized, Tensor]:
+    a, b = (x, None) if isinstance(x, Tensor) else x
+    storage = _storage(operation, cast, a)
+    results = ops.activate(a, b, grad, activation, dbias, *storage)
+    return _values(storage, results), results[-1]
+
+
+@overload
+def activate(x: _Input, activation: str, cast: torch.dtype | None = None) -> Tensor: ...
+@overload
+def activate(x: _Input, activation: str, cast: Cast | str) -> Quantized: ...
+def activate(x: _Input, activation: str, cast: _AnyCast = None) -> Tensor | Quantized:
+    """`f(x)`, or for a gated activation `f(a) * b`, where `x` is the pair or holds them side by side.
+
+    `cast` may also be a high-precision dtype, or None for that of `x`.
+    """
+    return _activate("activate", x, None, activation, cast, False)[0]
+
+
+@overload
+def activate_backward(
+    grad: Tensor, x: _Input, activation: str, cast: torch.dtype | None = None
+) -> Tensor: ...
+@overload
+def activate_backward(grad: Tensor, x: _Input, activation: str, cast: Cast | str) -> Quantized: ...
+def activate_backward(grad: Tensor, x: _Input, activation: str, cast: _AnyCast = None) -> Tensor | Quantized:
+    """The gradient of `activate`. For a gated activation, those of `a` and `b` lie side by side."""
+    return _activate("activate_backward", x, grad, activation, cast, False)[0]
+
+
+@overload
+def activate_backward_dbias(
+    grad: Tensor, x: _Input, activation: str, cast: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def activate_backward_dbias(
+    grad: Tensor, x: _Input, activation: str, cast: Cast | str
+) -> tuple[Quantized, Tensor]: ...
+def activate_backward_dbias(
+    grad: Tensor, x: _Input, activation: str, cast: _AnyCast = None
+) -> tuple[Tensor | Quantized, Tensor]:
+    """`activate_backward`, and in the same pass the sum of each column, in the dtype of `x`."""
+    return _activate("activate_backward_dbias", x, grad, activation, cast, True)
+
+
+@overload
+def norm_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    cast: torch.dtype | None = None,
+    norm: str = "layer",
+    eps: float = 1e-5,
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+) -> NormResult[Tensor]: ...
+@overload
+def norm_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    cast: Cast | str,
+    norm: str = "layer",
+    eps: float = 1e-5,
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+) -> NormResult[Quantized]: ...
+def norm_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    cast: _AnyCast = None,
+    norm: str = "layer",
+    eps: float = 1e-5,
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+) -> NormResult[Tensor] | NormResult[Quantized]:
+    """LayerNorm or, with `norm="rms"`, RMSNorm of the rows of `x`, or of `x + residual`.
+
+    `cast` may also be a high-precision dtype, or None for that of `x`. `zero_centered` multiplies by
+    `weight + 1`.
+    """
+    storage = _storage("norm_forward", cast, x)
+    *buffers, mu, rsigma, total = ops.norm_forward(
+        x, weight, bias, residual, norm, eps, zero_centered, *storage
+    )
+    mu, total = mu if norm == "layer" else None, None if residual is None else total
+    if storage.scaling:
+        return NormResult(output=to_quantized(storage, buffers), mu=mu, rsigma=rsigma, sum=total)
+    return NormResult(output=buffers[0], mu=mu, rsigma=rsigma, sum=total)
+
+
+def norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    mu: Tensor | None,
+    rsigma: Tensor,
+    *,
+    zero_centered: bool = False,
+    add: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients of `x`, `weight` and the bias. With `mu` None it is RMSNorm's, which has no bias.
+
+    `x` is what forward normalized: its `sum`, if it had one. `add` joins the gradient of `x` in FP32.
+    """
+    dx, dweight, dbias = ops.norm_backward(grad, x, weight, mu, rsigma, add, zero_centered)
+    return dx, dweight, None if mu is None else dbias
+
+
+def transpose(x: Tensor) -> Tensor:
+    """The contiguous C x R transpose of high-precision, FP8 or `uint8` data, bit for bit."""
+    out: Tensor = ops.transpose(x)
+    return out
+
+
+def transpose_dbias(
+    x: Tensor, scale_inv: Tensor, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
+    """The transpose of FP8 `x`, and the sum of each column of `x * scale_inv` in `dtype`."""
+    out, dbias = ops.transpose_dbias(x, scale_inv, dtype)
+    return out, dbias
+
+
+def swap_first_dims(x: Tensor) -> Tensor:
+    """`x.transpose(0, 1)` as a contiguous copy."""
+    out: Tensor = ops.swap_first_dims(x)
+    return out
+
+
+def compute_amax(x: Tensor) -> Tensor:
+    """The largest magnitude as an FP32 scalar. It skips NaN, and is 0 for an empty tensor."""
+    amax: Tensor = ops.compute_amax(x)
+    return amax
+
+
+def compute_scale(
+    amax: Tensor,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    *,
+    power_of_two: bool = False,
+    amax_epsilon: float = 0.0,
+) -> Tensor:
+    """The scale that current scaling would use for each amax."""
+    scale: Tensor = ops.compute_scale(amax, dtype, power_of_two, amax_epsilon)
+    return scale
+
+
+def update_delayed_scales(
+    history: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    *,
+    amax: str = "max",
+    margin: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The next L x n history and n scales of delayed scaling. Row 0 of `history` holds the latest amaxes.
+
+    `amax` is "max" or "most_recent", and `margin` is headroom in powers of two.
+    """
+    new_history, new_scale = ops.update_delayed_scales(history, scale, dtype, amax, margin)
+    return new_history, new_scale
