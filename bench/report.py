@@ -1,10 +1,12 @@
-"""Draws the charts and fills in the tables of docs/performance.md, from the JSON of benchmark runs."""
+"""Draws the charts and fills in the tables of the pages under docs/, from the JSON of benchmark runs."""
 
 import argparse
 import sys
 from pathlib import Path
 
 import charts
+import layer_results
+from layer_tables import layers_tables
 from results import HEADLINE, OWN, InputError, Run
 from score_tables import peers_table, scores_table
 
@@ -27,20 +29,29 @@ def report_scores(results: Path, docs: Path) -> None:
     charts.save(charts.scores_chart(run), docs / "img" / "scores.svg")
 
 
+def report_layers(results: Path, docs: Path) -> None:
+    tables = layers_tables(layer_results.load(results))
+    path = docs / "pytorch.md"
+    path.write_text(splice(path.read_text(encoding="utf-8"), "layers", tables), encoding="utf-8")
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--results", type=Path, metavar="FILE", help="from peers.py or `fuse8 bench`: tables and scores.svg")
     add("--widths", type=Path, metavar="FILE", help="from `fuse8 bench --widths`: widths.svg")
+    add("--layers", type=Path, metavar="FILE", help="from layers.py: the tables of pytorch.md")
     add("--docs", type=Path, default=Path(__file__).resolve().parents[1] / "docs", metavar="FOLDER")
     options = parser.parse_args(arguments)
-    if not options.results and not options.widths:
-        parser.error("give --results, --widths or both")
+    if not (options.results or options.widths or options.layers):
+        parser.error("give at least one of --results, --widths and --layers")
     try:
         if options.results:
             report_scores(options.results, options.docs)
         if options.widths:
             charts.save(charts.widths_chart(Run.load(options.widths)), options.docs / "img" / "widths.svg")
+        if options.layers:
+            report_layers(options.layers, options.docs)
     except (InputError, OSError) as error:
         sys.exit(f"report.py: {error}")
 

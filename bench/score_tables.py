@@ -18,7 +18,7 @@ from results import (
 Row = list[str]
 
 
-def _markdown(header: Row, rows: list[Row]) -> str:
+def markdown(header: Row, rows: list[Row]) -> str:
     rule = [":--"] + ["--:"] * (len(header) - 1)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
@@ -57,8 +57,8 @@ def scores_table(run: Run) -> str:
     return "\n\n".join(
         [
             f"{run.describe()}.",
-            _markdown(["Case", *map(str, shapes)], scores),
-            _markdown(["Geometric mean", *(name.capitalize() for name in SHAPE_CLASSES)], means),
+            markdown(["Case", *map(str, shapes)], scores),
+            markdown(["Geometric mean", *(name.capitalize() for name in SHAPE_CLASSES)], means),
         ]
     )
 
@@ -103,8 +103,8 @@ def peers_table(run: Run) -> str:
     return "\n\n".join(
         [
             f"{HEADLINE} on {run.describe()}.",
-            _markdown(["Case", *(PROVIDER_TITLES[provider] for provider in columns), quoted_title], scores),
+            markdown(["Case", *(PROVIDER_TITLES[provider] for provider in columns), quoted_title], scores),
             " ".join([legend, *notes]),
-            _markdown(["Peer", "Regular cells served", "Geometric mean", "fuse8 on the same cells"], means),
+            markdown(["Peer", "Regular cells served", "Geometric mean", "fuse8 on the same cells"], means),
         ]
     )

@@ -1,0 +1,87 @@
+"""The comparisons of layers.py: their sizes, contenders and targets."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Contender:
+    library: str  # BF16 (plain PyTorch), torchao or fuse8.
+    recipe: str = ""
+    compiled: bool = False
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.library, self.recipe, "compiled" if self.compiled else "eager")))
+
+
+BF16 = Contender("BF16")
+BF16_COMPILED = Contender("BF16", compiled=True)
+TORCHAO = Contender("torchao", "float8", compiled=True)
+OWN_NORM = Contender("fuse8")
+OWN_EAGER = tuple(Contender("fuse8", recipe) for recipe in ("current", "delayed", "block"))
+OWN_COMPILED = tuple(replace(contender, compiled=True) for contender in OWN_EAGER)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The fastest of `ours` must do `factor` times as well as `rival`: the rival's figure over its own."""
+
+    ours: tuple[Contender, ...]
+    rival: Contender
+    factor: float
+    figure: str = "ms"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    model: str  # norm, mlp, llama or llama_lm.
+    contenders: tuple[Contender, ...]
+    targets: tuple[Target, ...] = ()
+    batch: int = 4
+    sequence: int = 2048
+    hidden: int = 4096
+    ffn: int = 14336
+    gated: bool = False  # RMSNorm and SwiGLU without biases, otherwise LayerNorm and GELU with them.
+    layers: int = 4
+    vocabulary: int = 128256
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.sequence
+
+    def title(self) -> str:
+        if self.model == "norm":
+            return f"`LayerNorm` at {self.tokens}×{self.hidden}"
+        widths = f"{self.hidden} → {self.ffn}"
+        if self.model == "mlp":
+            kind = "RMSNorm and SwiGLU, no biases" if self.gated else "LayerNorm and GELU"
+            return f"`LayerNormMLP` at {self.tokens} tokens, {widths}, {kind}"
+        size = f"{self.layers} layers, {widths}, {self.batch} × {self.sequence} tokens"
+        if self.model == "llama":
+            return f"`LlamaModel`, the decoder stack without embedding or head: {size}"
+        return f"`LlamaForCausalLM` with embedding, BF16 head of {self.vocabulary} tokens and loss: {size}"
+
+    def tiny(self) -> "Comparison":
+        return replace(self, batch=2, sequence=16, hidden=128, ffn=384, layers=2, vocabulary=64)
+
+
+_EAGER = (BF16, *OWN_EAGER)
+_WITH_COMPILED = (BF16, BF16_COMPILED, TORCHAO, *OWN_EAGER)
+_MLP_TARGETS = (
+    Target(OWN_EAGER, BF16_COMPILED, 1.5),
+    Target(OWN_EAGER, TORCHAO, 1),
+    Target(OWN_EAGER, BF16, 1 / 0.75, "saved_bytes"),
+)
+_LLAMA_TARGETS = (Target(OWN_EAGER, BF16, 1.3), Target(OWN_COMPILED, TORCHAO, 1))
+
+COMPARISONS = {
+    comparison.name: comparison
+    for comparison in (
+        Comparison("mlp_gelu", "mlp", _WITH_COMPILED, _MLP_TARGETS, ffn=16384),
+        Comparison("mlp_swiglu", "mlp", _WITH_COMPILED, _MLP_TARGETS, gated=True),
+        Comparison("mlp_small", "mlp", _EAGER, (Target(OWN_EAGER, BF16, 1.15),), 2, hidden=2048, ffn=8192),
+        Comparison("layer_norm", "norm", (BF16, OWN_NORM), (Target((OWN_NORM,), BF16, 1.4),)),
+        Comparison("llama", "llama", (*_WITH_COMPILED, *OWN_COMPILED), _LLAMA_TARGETS),
+        Comparison("llama_lm", "llama_lm", _EAGER),
+    )
+}
