@@ -27,7 +27,8 @@ endif()
 # src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuse8_tests PRIVATE
-  fuse8 fuse8_support GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads)
+  fuse8 fuse8_support GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads
+  ${CMAKE_DL_LIBS})
 target_precompile_headers(fuse8_tests PRIVATE api/harness/precompiled.hpp)
 
 # ctest gives each test its own process, so the tests of a first call do make the first call.

@@ -53,6 +53,9 @@ View as_matrix(const NVTEBasicTensor& buffer, std::size_t row_dims, Device devic
   const std::size_t split = std::min(row_dims, shape.ndim);
   View view(buffer.data_ptr, to_dtype(buffer.dtype, name), product(shape, 0, split, name),
             product(shape, split, shape.ndim, name), device);
+  // The C++ API has tighter limits, but a gate's halves are addressed before it sees them.
+  constexpr std::int64_t kLongest = std::int64_t{1} << 56;
+  if (view.cols > kLongest) fail("{} is {}; its rows are too large for any memory", name, describe(shape));
   // The C++ API would take a null 0 x 0 matrix for one that is left out, and not compare its shape.
   static std::max_align_t no_elements;
   if (!view.present()) view.data = &no_elements;

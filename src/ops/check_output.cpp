@@ -11,6 +11,10 @@ ScaleShape scale_shape(Scaling scaling, Direction direction, std::int64_t rows, 
   check.enumerator("direction", direction, Direction::Columnwise);
   if (rows < 0 || cols < 0) check.refuse("the matrix is [{}, {}], but no extent may be negative", rows, cols);
   if (!numerics::is_blockwise(scaling)) return {1, 1, sizeof(float)};
+  // Far beyond what any operation takes, but the products below stay within 63 bits.
+  if ((static_cast<double>(rows) + 128) * (static_cast<double>(cols) + 128) > 0x1p56) {
+    check.refuse("the matrix is [{}, {}], which is too large: the limit is 2^56 elements", rows, cols);
+  }
 
   using numerics::round_up;
   const numerics::Extent used = numerics::used_scales(scaling, direction, {rows, cols});
