@@ -7,13 +7,17 @@ add_executable(fuse8_tests
   api/harness/expected.cpp
   api/harness/matrix.cpp
   api/harness/norms.cpp
+  api/harness/operations.cpp
   api/harness/outputs.cpp
+  api/harness/recipes.cpp
   api/harness/report.cpp
   api/harness/sources.cpp
   api/harness/target.cpp
+  api/harness/transposes.cpp
   api/backend_test.cpp
   api/field_test.cpp
   api/norm_test.cpp
+  api/offsets_test.cpp
   api/promises_test.cpp
   api/quantize_test.cpp
   api/recipe_test.cpp

@@ -22,6 +22,7 @@ FUSE8_RUN_ON(CudnnChoice, Target::Cudnn);
 class Backends : public OnTarget {};
 FUSE8_RUN_ON(Backends, Target::Cpu, Target::Cuda);
 
+// Too small for OpenMP, whose synchronization ThreadSanitizer cannot see.
 constexpr Shape kShape{64, 256};
 constexpr NormOptions kPreferCudnn{.backend = Backend::PreferCudnn};
 

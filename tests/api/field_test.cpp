@@ -1,11 +1,13 @@
 // Faults that users have met in libraries of this kind, each with a result that was worked out by
-// calculation. Graph replay and threads are in promises_test.cpp, and the awkward widths in norm_test.cpp.
+// calculation. Graph replay and threads are in promises_test.cpp, the norms' awkward widths in norm_test.cpp,
+// and the other operations' large offsets in offsets_test.cpp.
 #include <algorithm>
 #include <cfloat>
 
 #include "harness/busy_card.hpp"
 #include "harness/norms.hpp"
 #include "harness/target.hpp"
+#include "harness/transposes.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -95,6 +97,30 @@ TEST_P(Field, GridLimits) {
     call();
     expect_standardized_ramp(call.z.data());
     arena.expect_intact();
+  }
+}
+
+TEST_P(Field, GridLimitsInTheOtherKernels) {
+  const std::vector<Index> rows = {65535, 65536, 65537};
+  check_in_batches(device(), ForwardSpec{.shape = {3, 4}}, rows);
+  check_in_batches(device(), BackwardSpec{.shape = {3, 4}}, rows);
+  check_norm(device(), BackwardSpec{.shape = {65537, 8}, .weights = DType::F32});
+  Arena arena(device());
+  check_quantize(arena, make_source(arena, {}, {65537, 4}), {.scaling = Scaling::Block1D}, SumsSpec{});
+}
+
+TEST_P(Field, AwkwardWidthsInCastsAndTransposes) {
+  for (const Index width : {1, 3, 541, 1200, 3584, 65536, 131073}) {
+    const Shape shape{2, width};
+    for (const SourceSpec& spec : every_kind()) {
+      const Trace trace(describe(spec));
+      Arena arena(device());
+      check_quantize(arena, make_source(arena, spec, shape), {}, SumsSpec{});
+    }
+    Arena arena(device());
+    check_many(arena, DType::BF16, {shape, shape.transposed()}, {});
+    check_transpose_dbias(arena, DType::E4M3, shape, true, {});
+    check_swap(arena, DType::BF16, 2, 2, width);
   }
 }
 
@@ -251,11 +277,11 @@ TEST_P(Field, ScalePadding) {
 
 #ifdef FUSE8_WITH_CUDA
 
-class Busy : public OnTarget {};
-FUSE8_RUN_ON(Busy, Target::Cuda);
+class BusyField : public OnTarget {};
+FUSE8_RUN_ON(BusyField, Target::Cuda);
 
 // A block that waited for one that has not started would hang until the other kernel gave up.
-TEST_P(Busy, CallsFinishOnTheFewSmsThatAreLeft) {
+TEST_P(BusyField, CallsFinishOnTheFewSmsThatAreLeft) {
   constexpr Shape kLarge{1100, 2048};  // Many more tiles than the free SMs hold.
   const Stream stream = make_stream(device());
   for (const int budget : {1, 8, 0}) {

@@ -1,11 +1,11 @@
-// What every operation promises: the noop flag, repeatable bits, graph capture, threads and streams.
-#include <fmt/format.h>
-
+// What every operation promises: the noop flag, repeatable bits, refusals, graph capture, threads and
+// streams, the SM budget, and progress on a busy card.
 #include <algorithm>
 #include <future>
 #include <limits>
 
-#include "harness/norms.hpp"
+#include "harness/busy_card.hpp"
+#include "harness/operations.hpp"
 #include "harness/target.hpp"
 
 namespace fuse8::test {
@@ -20,123 +20,7 @@ FUSE8_RUN_ON(Graphs, Target::Cuda);
 class StreamOrder : public OnTarget {};
 FUSE8_RUN_ON(StreamOrder, Target::Cuda);
 
-constexpr Shape kShape{272, 136};
-
-struct Operation {
-  std::string name;
-  std::function<Launch(Arena&)> prepare;
-};
-
-Operation quantizing(const SourceSpec& source, const OutputSpec& output, Shape shape, bool with_dbias) {
-  return {fmt::format("{} into {}, dbias {}", describe(source), describe(output), with_dbias),
-          [=](Arena& arena) -> Launch {
-            const TestSource made = make_source(arena, source, shape);
-            const Output out = TestOutput(arena, output, made.expected.shape).get();
-            if (!with_dbias)
-              return [from = made.source, out](Context context) { quantize(from, out, context); };
-            const TestSums dbias(arena, "dbias", {}, made.expected.shape.cols);
-            return prepare_dbias(arena, made.source, out, dbias.get());
-          }};
-}
-
-Operation normalizing(const ForwardSpec& spec) {
-  return {describe(spec), [spec](Arena& arena) -> Launch { return Forward(arena, spec); }};
-}
-
-Operation normalizing(const BackwardSpec& spec) {
-  return {describe(spec), [spec](Arena& arena) -> Launch { return Backward(arena, spec); }};
-}
-
-Launch prepare_many(Arena& arena, Scaling scaling) {
-  std::vector<ConstView> inputs;
-  std::vector<Output> outputs;
-  for (const Shape shape : {kShape, Shape{0, 8}, Shape{3, 5}}) {
-    inputs.emplace_back(arena.input("x", DType::BF16, shape).randomize(1).view());
-    outputs.push_back(TestOutput(arena, {.scaling = scaling, .amax = 0.5F}, shape).get());
-  }
-  return [inputs, outputs](Context context) { quantize_many(inputs, outputs, context); };
-}
-
-Launch prepare_dequantize(Arena& arena) {
-  const Output stored{.columnwise = arena.input("stored", DType::E4M3, {40, 24}).randomize(1).view()};
-  const View out = arena.output("out", DType::BF16, {24, 40}).view();
-  return [=](Context context) { dequantize(stored, out, context); };
-}
-
-Launch prepare_transpose(Arena& arena) {
-  const View x = arena.input("x", DType::F32, kShape).randomize(1).view();
-  const View out = arena.output("out", DType::F32, kShape.transposed()).view();
-  return [=](Context context) { transpose(x, out, context); };
-}
-
-Launch prepare_transpose_dbias(Arena& arena) {
-  const View x = arena.input("x", DType::E4M3, {144, 24}).randomize(1).view();
-  const View out = arena.output("out", DType::E4M3, {24, 144}).view();
-  const ColumnSums dbias = TestSums(arena, "dbias", {.accumulate = true}, 24).get();
-  const Workspace workspace = arena.workspace(transpose_dbias_workspace_size(x, out, dbias));
-  return [=](Context context) {
-    context.workspace = workspace;
-    transpose_dbias(x, nullptr, out, dbias, context);
-  };
-}
-
-Launch prepare_swap(Arena& arena) {
-  const View x = arena.input("x", DType::BF16, kShape).randomize(1).view();
-  const View out = arena.output("out", DType::BF16, kShape).view();
-  return [=](Context context) { swap_first_dims(x, 16, 17, out, context); };
-}
-
-Launch prepare_amax(Arena& arena) {
-  const Source source = make_source(arena, {}, kShape).source;
-  float* const amax = arena.output("amax", DType::F32).floats();
-  return [=](Context context) { compute_amax(source, amax, context); };
-}
-
-Launch prepare_scale(Arena& arena) {
-  const ScaleFromAmax args{arena.input("amax", DType::F32, {1, 9}).set({3.0}).view(),
-                           arena.output("scale", DType::F32, {1, 9}).view()};
-  return [=](Context context) { compute_scale(args, context); };
-}
-
-Launch prepare_update(Arena& arena) {
-  const DelayedUpdate args{arena.input("history", DType::F32, {16, 9}).randomize(1).view(),
-                           arena.input("scale", DType::F32, {1, 9}).set({2.0}).view(),
-                           arena.output("new_history", DType::F32, {16, 9}).view(),
-                           arena.output("new_scale", DType::F32, {1, 9}).view()};
-  return [=](Context context) { update_delayed_scales(args, context); };
-}
-
-// Those whose blocks meet in a sum, or wait for each other.
-std::vector<Operation> cooperating_operations() {
-  return {quantizing({.kind = Kind::ActivationGrad}, {}, kShape, true),
-          normalizing(ForwardSpec{.shape = kShape}),
-          normalizing(BackwardSpec{.shape = kShape, .accumulate = true})};
-}
-
-std::vector<Operation> every_operation() {
-  std::vector<Operation> all = cooperating_operations();
-  for (const SourceSpec& source : every_kind()) all.push_back(quantizing(source, {}, {35, 141}, false));
-  for (const Scaling scaling : {Scaling::PerTensor, Scaling::Current, Scaling::Block1D, Scaling::MXFP8}) {
-    const OutputSpec output{.scaling = scaling, .amax = 0.5F};
-    all.push_back(quantizing({}, output, kShape, true));
-    all.push_back(normalizing(ForwardSpec{.shape = {35, 141}, .z = output, .residual = Residual::Separate}));
-    all.push_back({fmt::format("quantize_many {}", name(scaling)),
-                   [scaling](Arena& arena) { return prepare_many(arena, scaling); }});
-  }
-  for (const Shape shape : {Shape{0, 16}, Shape{5, 4096}, Shape{2, 40001}}) {
-    all.push_back(quantizing({}, {}, shape, true));
-    all.push_back(normalizing(ForwardSpec{.shape = shape, .z = {.directions = Directions::Rows}}));
-    all.push_back(normalizing(BackwardSpec{.shape = shape}));
-  }
-  all.push_back({"dequantize", prepare_dequantize});
-  all.push_back({"transpose", prepare_transpose});
-  all.push_back({"transpose_dbias", prepare_transpose_dbias});
-  all.push_back({"swap_first_dims", prepare_swap});
-  all.push_back({"compute_amax", prepare_amax});
-  all.push_back({"compute_scale", prepare_scale});
-  all.push_back({"update_delayed_scales", prepare_update});
-  return all;
-}
+constexpr Shape kLarge{528, 1024};  // More blocks than a few SMs hold.
 
 Snapshot run_afresh(Arena& arena, const Launch& launch, Context context = {}) {
   arena.restore_outputs();
@@ -170,7 +54,20 @@ void expect_repeatable(Device device, const std::vector<Operation>& operations, 
 
 TEST_P(Promises, TheSameCallGivesTheSameBits) {
   expect_repeatable(device(), every_operation(), 5);
-  expect_repeatable(device(), cooperating_operations(), device().is_cuda() ? 1000 : 100);
+  expect_repeatable(device(), kernel_families(), device().is_cuda() ? 1000 : 100);
+}
+
+// The flag is among the last things to be checked, so a call that began its work any earlier would show.
+TEST_P(Promises, ARefusedCallWritesNothing) {
+  for (const Operation& operation : every_operation()) {
+    const Trace trace(operation.name);
+    Arena arena(device());
+    const Launch launch = operation.prepare(arena);
+    const View odd = arena.input("noop", DType::Byte, {1, 8}).view().columns(1, 4);
+    const Context misaligned{.noop = static_cast<const float*>(odd.data)};
+    EXPECT_THROW(launch(misaligned), ArgumentError);
+    arena.expect_nothing_written();
+  }
 }
 
 // One worker's buffers and stream, for all the operations.
@@ -248,6 +145,59 @@ TEST_P(Graphs, ACallIsAtMostTwoKernelsAndAMemset) {
     EXPECT_EQ(nodes.others, 0);
   }
 }
+
+TEST_P(Graphs, GridsKeepWithinTheSmBudget) {
+  constexpr Index kMostThreadsOnAnSm = 2048;
+  const Stream stream = make_stream(device());
+  const int sm_count = system_info().cuda_devices.at(0).sm_count;
+  for (const Operation& operation : main_operations(kLarge)) {
+    const Trace trace(operation.name);
+    Arena arena(device());
+    const Launch launch = operation.prepare(arena);
+    const auto threads = [&](int budget) {
+      return count_nodes(stream, [&] { launch({.stream = stream.get(), .sm_budget = budget}); }).most_threads;
+    };
+    EXPECT_LE(threads(1), kMostThreadsOnAnSm);
+    EXPECT_LE(threads(3), 3 * kMostThreadsOnAnSm);
+    EXPECT_GT(threads(0), 3 * kMostThreadsOnAnSm);
+    EXPECT_EQ(threads(sm_count), threads(0));
+  }
+}
+
+#ifdef FUSE8_WITH_CUDA
+
+class Busy : public OnTarget {};
+FUSE8_RUN_ON(Busy, Target::Cuda);
+
+// A block that waited for one that has not started would hang until the other kernel gave up.
+TEST_P(Busy, EveryKernelFinishesOnTheFewSmsThatAreLeft) {
+  const Stream stream = make_stream(device());
+  Arena arena(device());
+  std::vector<Launch> launches;
+  for (const Operation& operation : main_operations(kLarge)) launches.push_back(operation.prepare(arena));
+  for (const Operation& operation : every_operation()) launches.push_back(operation.prepare(arena));
+  const Launch all = [&](Context context) {
+    for (const Launch& launch : launches) launch(context);
+    wait_for(stream);
+  };
+  for (const int budget : {1, 8, 0}) {
+    const Trace trace("SM budget " + std::to_string(budget));
+    const Context context{.stream = stream.get(), .sm_budget = budget};
+    // This also loads the kernels, for which CUDA may wait for the whole device.
+    const Snapshot wanted = run_afresh(arena, all, context);
+    arena.restore_outputs();
+    {
+      const BusyCard busy(4);
+      if (!busy.spinning()) GTEST_SKIP() << "kernels do not run side by side here, as under a sanitizer";
+      all(context);
+      EXPECT_TRUE(busy.spinning()) << "the calls waited for the other stream's kernel";
+    }
+    expect_same_bits(arena.snapshot(), wanted);
+  }
+  arena.expect_intact();
+}
+
+#endif
 
 // Each call reads what the one before it wrote, and most overwrite what that one read.
 std::vector<Launch> prepare_chain(Arena& arena, Index n) {

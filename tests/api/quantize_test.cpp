@@ -250,31 +250,10 @@ TEST_P(Quantize, BlockScalesTakeTheCallersPadding) {
 TEST_P(Quantize, DequantizeUndoesEveryScaling) {
   std::size_t turn = 0;
   for (const Shape shape : kAlignedAndRagged) {
-    Arena inputs(device());
-    const TestSource source = make_source(inputs, {}, shape);
     for (const OutputSpec& spec : every_output()) {
       if (!is_fp8(spec.dtype)) continue;
-      const Trace trace(describe(shape) + " " + describe(spec));
       Arena arena(device());
-      const TestOutput stored(arena, spec, shape);
-      quantize(source.source, stored.get());
-      const Snapshot before = stored.snapshot();
-      const Matrix& out = arena.output("out", kHighPrecision[turn++ / 2 % 3], shape);
-      dequantize(stored.get(), out.view());
-
-      const Direction from =
-          spec.directions == Directions::Columns ? Direction::Columnwise : Direction::Rowwise;
-      const Dequantized layout{{}, spec.scaling, as_scales(stored.scales(from)), from, spec.swizzled};
-      Expected expected = dequantized(layout, stored.data(from), stored.scales(from));
-      if (from == Direction::Columnwise && !is_mx(spec.scaling)) {
-        const std::vector<Approx> values = expected.values;
-        for (Index k = 0; k < shape.size(); ++k) {
-          expected.values[k] = values[k % shape.cols * shape.rows + k / shape.cols];
-        }
-      }
-      expect_values(out, expected);
-      expect_same_bits(stored.snapshot(), before);
-      arena.expect_intact();
+      check_dequantize(arena, spec, shape, kHighPrecision[turn++ / 2 % 3]);
     }
   }
 }

@@ -11,8 +11,10 @@ int Arena::buffer_count() const {
 Matrix& Arena::add(std::deque<Matrix>& list, const std::string& label, DType dtype, Shape shape, bool dense) {
   const bool placed = placement_.which == Placement::kAll || placement_.which == buffer_count();
   Layout layout = placed ? placement_.layout : Layout{};
+  if (!placement_.in_turn.empty())
+    layout = placement_.in_turn[buffer_count() % std::ssize(placement_.in_turn)];
   if (dense) layout.gap = 0;
-  return list.emplace_back(label, device_, dtype, shape, layout);
+  return list.emplace_back(label, device_, dtype, shape, layout, dense ? Filling{filling_.salt} : filling_);
 }
 
 Matrix& Arena::input(const std::string& label, DType dtype, Shape shape) {

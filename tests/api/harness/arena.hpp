@@ -5,6 +5,8 @@
 #include <deque>
 #include <functional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "fuse8/context.hpp"
 #include "harness/matrix.hpp"
@@ -19,18 +21,20 @@ struct Placement {
   static constexpr int kAll = -1;
   Layout layout{};
   int which = kAll;
+  std::vector<Layout> in_turn{};  // If there are any, the buffers take these instead.
 };
 
 class Arena {
  public:
-  explicit Arena(Device device, Placement placement = {}) : device_(device), placement_(placement) {}
+  explicit Arena(Device device, Placement placement = {}, Filling filling = {})
+      : device_(device), placement_(std::move(placement)), filling_(filling) {}
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] int buffer_count() const;
 
   Matrix& input(const std::string& label, DType dtype, Shape shape = {});
   Matrix& output(const std::string& label, DType dtype, Shape shape = {});
-  // For arguments that have no row stride.
+  // For scales, which have no row stride and get no special values.
   Matrix& dense_input(const std::string& label, DType dtype, Shape shape);
   Matrix& dense_output(const std::string& label, DType dtype, Shape shape);
   // Exactly this size, and dirty.
@@ -56,6 +60,7 @@ class Arena {
 
   Device device_;
   Placement placement_;
+  Filling filling_;
   std::deque<Matrix> inputs_;
   std::deque<Matrix> outputs_;
   std::deque<Matrix> workspaces_;

@@ -12,6 +12,8 @@ namespace fuse8::test {
 
 // Twice the relative error of one FP32 rounding.
 inline constexpr double kRounding = 0x1p-23;
+// And twice the absolute error of one whose result is subnormal.
+inline constexpr double kUnderflow = 0x1p-149;
 
 // Errors add up in absolute terms, so a bound stays true where the values cancel.
 struct Approx {
@@ -19,7 +21,10 @@ struct Approx {
   double error = 0;
 };
 
-inline Approx rounded(double value, double error) { return {value, error + kRounding * std::fabs(value)}; }
+inline Approx rounded(double value, double error) {
+  if (value == 0 && error == 0) return {value};
+  return {value, error + kRounding * std::fabs(value) + kUnderflow};
+}
 inline Approx operator+(Approx a, Approx b) { return rounded(a.value + b.value, a.error + b.error); }
 inline Approx operator-(Approx a, Approx b) { return rounded(a.value - b.value, a.error + b.error); }
 inline Approx operator*(Approx a, Approx b) {

@@ -19,21 +19,23 @@ constexpr Index kGuardBytes = 1024;
 // Large and finite in every format, so that reading a guard spoils an amax too, which would skip a NaN.
 constexpr std::uint8_t kGuard = 0x7B;
 
-// Small GPU buffers are reused, as allocating takes longer than most calls. Sizes must match exactly, so that
-// compute-sanitizer still knows where a buffer ends. The list is never destroyed: CUDA may shut down first.
+// Small GPU buffers are reused, as allocating takes longer than most calls. The list is never destroyed: CUDA
+// may shut down first.
 std::multimap<std::size_t, std::unique_ptr<support::Buffer>>& spare_buffers() {
   static auto* const spare = new std::multimap<std::size_t, std::unique_ptr<support::Buffer>>;
   return *spare;
 }
 
-std::unique_ptr<support::Buffer> borrow(std::size_t bytes, Device device) {
-  const auto found = device.is_cuda() ? spare_buffers().find(bytes) : spare_buffers().end();
+std::unique_ptr<support::Buffer> borrow(std::size_t bytes, Device device, bool fresh) {
+  const auto found = device.is_cuda() && !fresh ? spare_buffers().find(bytes) : spare_buffers().end();
   if (found == spare_buffers().end()) return std::make_unique<support::Buffer>(bytes, device);
   return std::move(spare_buffers().extract(found).mapped());
 }
 
 void give_back(support::Buffer* borrowed) {
   constexpr std::size_t kLargestKept = std::size_t{1} << 20U;
+  constexpr std::size_t kMostKept = 4096;  // Random shapes would otherwise fill the card.
+  if (spare_buffers().size() == kMostKept) spare_buffers().clear();
   std::unique_ptr<support::Buffer> buffer(borrowed);
   const std::size_t bytes = buffer->size();
   if (buffer->device().is_cuda() && bytes <= kLargestKept) spare_buffers().emplace(bytes, std::move(buffer));
@@ -60,6 +62,31 @@ std::uint32_t nearby_code(DType dtype, float value) {
     return ((bits >> 16U) & 0x8000U) | (((bits & 0x7FFFFFFFU) >> 13U) - (112U << 10U));
   }
   return reference::encode(dtype, value);
+}
+
+std::uint32_t special_code(DType dtype, Specials specials, std::uint64_t seed) {
+  constexpr std::uint32_t kMantissas[] = {0x7FFFFF, 0x3FF, 0x7F, 0x7, 0x3};
+  const std::uint32_t mantissa = kMantissas[static_cast<int>(dtype)];
+  const std::uint32_t sign = 1U << (8 * size_of(dtype) - 1);
+  const std::uint32_t subnormal = (static_cast<std::uint32_t>(mix(seed, 0)) & mantissa) | 1U;
+  const std::uint32_t nan = sign - 1;
+  const std::uint32_t inf = dtype == DType::E4M3 ? nan : nan - mantissa;
+  const std::uint32_t magnitudes[] = {0, subnormal, inf, nan};
+  const bool tiny = specials == Specials::All ? mix(seed, 1) % 2 == 0 : specials == Specials::Tiny;
+  return magnitudes[(tiny ? 0 : 2) + mix(seed, 2) % 2] | (mix(seed, 3) % 2 == 0 ? sign : 0U);
+}
+
+// Few enough that most sums stay finite. Some come in runs, which fill whole blocks and short rows.
+void plant_specials(Codes& codes, DType dtype, Specials specials, std::uint64_t seed) {
+  if (specials == Specials::None || codes.empty() || mix(seed, -2) % 3 == 0) return;
+  const auto count = static_cast<Index>(1 + mix(seed, -3) % 5);
+  for (Index k = 0; k < count; ++k) {
+    const std::uint64_t bits = mix(seed, -4 - k);
+    const std::size_t places[] = {0, codes.size() - 1, mix(bits, 4) % codes.size()};
+    const std::size_t first = places[std::min<std::size_t>(mix(bits, 5) % 8, 2)];
+    const std::size_t length = mix(bits, 6) % 4 == 0 ? 1 + mix(bits, 7) % 200 : 1;
+    std::fill_n(&codes[first], std::min(length, codes.size() - first), special_code(dtype, specials, bits));
+  }
 }
 
 const std::vector<double>& decoding_table(DType dtype) {
@@ -98,17 +125,19 @@ std::vector<double> decode_all(DType dtype, const Codes& codes) {
   return values;
 }
 
-Matrix::Matrix(std::string label, Device device, DType dtype, Shape shape, Layout layout)
+Matrix::Matrix(std::string label, Device device, DType dtype, Shape shape, Layout layout, Filling filling)
     : label_(std::move(label)),
-      start_(kGuardBytes + layout.offset * size_of(dtype)),
-      image_(start_ + shape.rows * (shape.cols + layout.gap) * size_of(dtype) + kGuardBytes, kGuard),
-      buffer_(borrow(image_.size(), device).release(), give_back),
+      filling_(filling),
+      guard_bytes_(layout.bare ? 0 : kGuardBytes),
+      start_(guard_bytes_ + layout.offset * size_of(dtype)),
+      image_(start_ + shape.rows * (shape.cols + layout.gap) * size_of(dtype) + guard_bytes_, kGuard),
+      buffer_(borrow(image_.size(), device, layout.bare).release(), give_back),
       view_(shape.size() == 0 ? nullptr : buffer_->data() + start_, dtype, shape.rows, shape.cols, device) {
   view_.row_stride += layout.gap;
   for (Index i = 0; i < shape.rows; ++i) {
     std::fill_n(&image_[row_start(i)], shape.cols * size_of(dtype), std::uint8_t{0xFF});
   }
-  restore();
+  if (!layout.bare) restore();
 }
 
 Matrix& Matrix::set_codes(const Codes& codes) {
@@ -138,6 +167,7 @@ Matrix& Matrix::set_element(Index row, Index col, double value) {
 }
 
 Matrix& Matrix::randomize(std::uint64_t seed, Distribution distribution) {
+  seed += filling_.salt;
   std::vector<float> column_gain(view_.cols);
   Codes codes(shape().size());
   for (Index i = 0; i < view_.rows; ++i) {
@@ -155,12 +185,14 @@ Matrix& Matrix::randomize(std::uint64_t seed, Distribution distribution) {
           nearby_code(dtype(), center + spread * column_gain[j] * uniform(mix(row, j), -1, 1));
     }
   }
+  plant_specials(codes, dtype(), filling_.specials, seed);
   return set_codes(codes);
 }
 
 Matrix& Matrix::randomize_bits(std::uint64_t seed) {
   Codes codes(shape().size());
-  for (Index k = 0; k < shape().size(); ++k) codes[k] = static_cast<std::uint32_t>(mix(seed, k));
+  for (Index k = 0; k < shape().size(); ++k)
+    codes[k] = static_cast<std::uint32_t>(mix(seed + filling_.salt, k));
   return set_codes(codes);
 }
 

@@ -30,6 +30,19 @@ std::string describe(Shape shape);
 struct Layout {
   Index offset = 0;  // From a 256-byte boundary.
   Index gap = 0;     // Between rows.
+  // For sanitizers, from which guards and dirt would hide a stray read: a new allocation of the exact size,
+  // which stays uninitialised until it is given values.
+  bool bare = false;
+};
+
+// Tiny values are zeros and subnormals. Only exact operations should get `All`: whether Inf times a result
+// that may have underflowed is Inf or NaN cannot be foretold.
+enum class Specials : std::uint8_t { None, Tiny, NonFinite, All };
+
+// Varies what `randomize` makes.
+struct Filling {
+  std::uint64_t salt = 0;
+  Specials specials = Specials::None;
 };
 
 // Random values lie within `spread` of a row's centre, which is between a quarter of `center` and `center`.
@@ -56,7 +69,7 @@ using Snapshot = std::vector<Saved>;
 class Matrix {
  public:
   // The elements start dirty: every byte is 0xFF, which is NaN in every format.
-  Matrix(std::string label, Device device, DType dtype, Shape shape, Layout layout);
+  Matrix(std::string label, Device device, DType dtype, Shape shape, Layout layout, Filling filling);
 
   [[nodiscard]] const std::string& label() const { return label_; }
   [[nodiscard]] DType dtype() const { return view_.dtype; }
@@ -81,7 +94,9 @@ class Matrix {
   [[nodiscard]] std::vector<double> values() const { return decode_all(dtype(), codes()); }
   [[nodiscard]] Saved save() const { return {label_, view_.cols, codes()}; }
 
-  void expect_guards_intact() const { expect_same_bytes(false); }
+  void expect_guards_intact() const {
+    if (guard_bytes_ > 0) expect_same_bytes(false);
+  }
   void expect_untouched() const { expect_same_bytes(true); }
 
  private:
@@ -95,6 +110,8 @@ class Matrix {
   void expect_same_bytes(bool elements_too) const;
 
   std::string label_;
+  Filling filling_;
+  Index guard_bytes_;
   Index start_;
   Bytes image_;
   std::unique_ptr<support::Buffer, void (*)(support::Buffer*)> buffer_;

@@ -32,6 +32,7 @@ RowStatistics statistics_of(const double* row, Index cols, const NormOptions& op
   // A mean that is off adds its error squared. Merging partial means, each rounded, adds the second term.
   variance.error += mu.error * mu.error + 2 * kRounding * std::fabs(mu.value) * std::sqrt(variance.value);
   const double total = variance.value + options.epsilon;
+  if (std::isinf(total)) return {mu, Approx{}};
   const double rsigma = 1 / std::sqrt(total);
   return {mu, {rsigma, rsigma * (variance.error / total / 2 + 4 * kRounding)}};
 }
@@ -41,11 +42,12 @@ RowStatistics statistics_of(const double* row, Index cols, const NormOptions& op
 std::vector<RowStatistics> stored_statistics(const Matrix* mu, const Matrix& rsigma, Backend backend) {
   const std::vector<double> factors = rsigma.values();
   const std::vector<double> means = mu != nullptr ? mu->values() : std::vector<double>(factors.size());
-  const double slack = backend == Backend::Native ? 0 : 1;
   std::vector<RowStatistics> statistics(factors.size());
   for (std::size_t i = 0; i < factors.size(); ++i) {
-    statistics[i] = {{means[i], slack * 1e-6 * (std::fabs(means[i]) + 1 / factors[i])},
-                     {factors[i], slack * 5e-6 * factors[i]}};
+    statistics[i] = {{means[i]}, {factors[i]}};
+    if (backend == Backend::Native) continue;
+    statistics[i].mu.error = 1e-6 * (std::fabs(means[i]) + 1 / factors[i]);
+    statistics[i].rsigma.error = 5e-6 * factors[i];
   }
   return statistics;
 }
@@ -58,9 +60,8 @@ std::string describe_norm(const NormOptions& options, Shape shape, DType dtype, 
 }
 
 template <class Call, class Spec>
-void run_and_check(Device device, const Spec& spec, Backend served_by) {
+void run_and_check(Arena& arena, const Spec& spec, Backend served_by) {
   const Trace trace(describe(spec));
-  Arena arena(device);
   const Call call(arena, spec);
   EXPECT_EQ(norm_backend(call.args, spec.options, {.sm_budget = spec.sm_budget}), served_by);
   call();
@@ -159,7 +160,7 @@ Forward::Forward(Arena& arena, const ForwardSpec& wanted)
 
 void Forward::operator()(Context context) const {
   context.workspace = workspace;
-  context.sm_budget = spec.sm_budget;
+  if (spec.sm_budget != 0) context.sm_budget = spec.sm_budget;
   norm_forward(args, spec.options, context);
 }
 
@@ -178,7 +179,14 @@ void Forward::check() const {
     means.values.push_back(row.mu);
     factors.values.push_back(row.rsigma);
   }
-  if (mu != nullptr) expect_values(*mu, means);
+  if (mu != nullptr) {
+    // A row with an Inf has that mean or NaN: the sum is taken about a pivot, which may be the Inf itself.
+    const std::vector<double> stored = mu->values();
+    for (std::size_t i = 0; i < stored.size(); ++i) {
+      if (std::isinf(means.values[i].value) && std::isnan(stored[i])) means.values[i].value = stored[i];
+    }
+    expect_values(*mu, means);
+  }
   expect_values(*rsigma, factors);
   // Going on from the statistics that were just checked keeps their error out of the bounds on z.
   const Backend backend = norm_backend(args, spec.options, {.sm_budget = spec.sm_budget});
@@ -244,7 +252,7 @@ void Backward::set_statistics() const {
 
 void Backward::operator()(Context context) const {
   context.workspace = workspace;
-  context.sm_budget = spec.sm_budget;
+  if (spec.sm_budget != 0) context.sm_budget = spec.sm_budget;
   norm_backward(args, spec.options, context);
 }
 
@@ -288,11 +296,21 @@ void Backward::check() const {
 }
 
 void check_norm(Device device, const ForwardSpec& spec, Backend served_by) {
-  run_and_check<Forward>(device, spec, served_by);
+  Arena arena(device);
+  run_and_check<Forward>(arena, spec, served_by);
+}
+
+void check_norm(Arena& arena, const ForwardSpec& spec) {
+  run_and_check<Forward>(arena, spec, Backend::Native);
 }
 
 void check_norm(Device device, const BackwardSpec& spec, Backend served_by) {
-  run_and_check<Backward>(device, spec, served_by);
+  Arena arena(device);
+  run_and_check<Backward>(arena, spec, served_by);
+}
+
+void check_norm(Arena& arena, const BackwardSpec& spec) {
+  run_and_check<Backward>(arena, spec, Backend::Native);
 }
 
 void check_in_batches(Device device, const ForwardSpec& spec, const std::vector<Index>& batches) {

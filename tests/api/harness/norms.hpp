@@ -92,6 +92,8 @@ struct Backward {
 // Runs the call on new buffers, and checks its results and that `served_by` served it.
 void check_norm(Device device, const ForwardSpec& spec, Backend served_by = Backend::Native);
 void check_norm(Device device, const BackwardSpec& spec, Backend served_by = Backend::Native);
+void check_norm(Arena& arena, const ForwardSpec& spec);
+void check_norm(Arena& arena, const BackwardSpec& spec);
 
 // Checks the call against FP64, and then calls with these row counts whose inputs repeat its rows: each row
 // must keep its bits. That makes large shapes cheap to check. Forward's rowwise blocks must be one row high.

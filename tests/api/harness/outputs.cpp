@@ -68,7 +68,13 @@ BlockScale float_scale(const OutputSpec& spec, DType input, Range amax, float st
     // Scales grow without bound as the amax shrinks, until at zero the scale is 1.
     allowed = stored == 1 ? Range{1, 1} : Range{0, 1 / least};
   }
-  if (!spec.rule.power_of_two) return {allowed, range_of(rounded(1.0 / stored, 0))};
+  if (!spec.rule.power_of_two) {
+    // The inverse of the largest scales is subnormal, and so has lost bits.
+    const Approx inverse = rounded(stored, 0);
+    return {allowed,
+            {static_cast<float>(1 / (inverse.value + inverse.error)),
+             static_cast<float>(std::fmin(1 / (inverse.value - inverse.error), FLT_MAX))}};
+  }
   // Of the allowed numbers only the powers of two count.
   const float power = std::exp2(std::round(std::log2(stored)));
   if (power != stored) allowed = {power, power};

@@ -221,11 +221,16 @@ Launch prepare_dbias(Arena& arena, const Source& source, const Output& out, cons
 
 void check_quantize(Device device, const TestSource& source, const OutputSpec& spec,
                     std::optional<SumsSpec> dbias, Context context) {
+  Arena arena(device);
+  check_quantize(arena, source, spec, dbias, context);
+}
+
+void check_quantize(Arena& arena, const TestSource& source, const OutputSpec& spec,
+                    std::optional<SumsSpec> dbias, Context context) {
   const Shape shape = source.expected.shape;
   const Trace trace(fmt::format("{} into {}, dbias {}{}", describe(shape), describe(spec),
                                 dbias.has_value() ? name(dbias->dtype) : "absent",
                                 dbias.has_value() && dbias->accumulate ? " accumulated" : ""));
-  Arena arena(device);
   const TestOutput out(arena, spec, shape);
   if (dbias.has_value()) {
     const TestSums sums(arena, "dbias", *dbias, shape.cols);
@@ -239,8 +244,13 @@ void check_quantize(Device device, const TestSource& source, const OutputSpec& s
 }
 
 void check_many(Device device, DType dtype, const std::vector<Shape>& shapes, OutputSpec spec) {
-  const Trace trace(fmt::format("{} {} tensors into {}", shapes.size(), name(dtype), describe(spec)));
   Arena arena(device);
+  check_many(arena, dtype, shapes, spec);
+}
+
+void check_many(Arena& arena, DType dtype, const std::vector<Shape>& shapes, OutputSpec spec,
+                Context context) {
+  const Trace trace(fmt::format("{} {} tensors into {}", shapes.size(), name(dtype), describe(spec)));
   std::vector<ConstView> inputs;
   std::vector<Output> outputs;
   std::vector<std::pair<TestOutput, Expected>> results;
@@ -252,11 +262,34 @@ void check_many(Device device, DType dtype, const std::vector<Shape>& shapes, Ou
     inputs.emplace_back(x.view());
     outputs.push_back(results.back().first.get());
   }
-  quantize_many(inputs, outputs);
+  quantize_many(inputs, outputs, context);
   for (std::size_t k = 0; k < shapes.size(); ++k) {
     const Trace tensor(fmt::format("tensor {}, {}", k, describe(shapes[k])));
     results[k].first.check(results[k].second);
   }
+  arena.expect_intact();
+}
+
+void check_dequantize(Arena& arena, const OutputSpec& spec, Shape shape, DType dtype, Context context) {
+  const Trace trace(fmt::format("dequantize {} {} into {}", describe(shape), describe(spec), name(dtype)));
+  const Matrix& x = arena.input("x", DType::BF16, shape).randomize(1);
+  const TestOutput stored(arena, spec, shape);
+  quantize(Values{x.view()}, stored.get());
+  const Snapshot before = stored.snapshot();
+  const Matrix& out = arena.output("out", dtype, shape);
+  dequantize(stored.get(), out.view(), context);
+
+  const Direction from = spec.directions == Directions::Columns ? Direction::Columnwise : Direction::Rowwise;
+  const Dequantized layout{{}, spec.scaling, as_scales(stored.scales(from)), from, spec.swizzled};
+  Expected expected = dequantized(layout, stored.data(from), stored.scales(from));
+  if (from == Direction::Columnwise && !is_mx(spec.scaling)) {
+    const std::vector<Approx> values = expected.values;
+    for (Index k = 0; k < shape.size(); ++k) {
+      expected.values[k] = values[k % shape.cols * shape.rows + k / shape.cols];
+    }
+  }
+  expect_values(out, expected);
+  expect_same_bits(stored.snapshot(), before);
   arena.expect_intact();
 }
 

@@ -77,9 +77,16 @@ Expected dequantized(const Dequantized& source, const Matrix& data, const Matrix
 // Quantizes on new buffers, with column sums if asked, and checks all that the call stored.
 void check_quantize(Device device, const TestSource& source, const OutputSpec& spec,
                     std::optional<SumsSpec> dbias = std::nullopt, Context context = {});
+void check_quantize(Arena& arena, const TestSource& source, const OutputSpec& spec,
+                    std::optional<SumsSpec> dbias = std::nullopt, Context context = {});
 
 // The same for `quantize_many`. Each tensor has its own values, scale and old amax.
 void check_many(Device device, DType dtype, const std::vector<Shape>& shapes, OutputSpec spec);
+void check_many(Arena& arena, DType dtype, const std::vector<Shape>& shapes, OutputSpec spec,
+                Context context = {});
+
+// Quantizes random values as `spec` says, and checks what `dequantize` makes of the result.
+void check_dequantize(Arena& arena, const OutputSpec& spec, Shape shape, DType dtype, Context context = {});
 
 // Binds a workspace of exactly the queried size.
 Launch prepare_dbias(Arena& arena, const Source& source, const Output& out, const ColumnSums& dbias);

@@ -1,9 +1,12 @@
 #include "harness/target.hpp"
 
 #ifdef FUSE8_WITH_CUDA
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #endif
 
+#include <algorithm>
 #include <stdexcept>
 #include <vector>
 
@@ -59,6 +62,18 @@ std::shared_ptr<CUgraph_st> capture_graph(const Stream& stream, const std::funct
   return std::shared_ptr<CUgraph_st>(graph, cudaGraphDestroy);
 }
 
+// Through the driver, since this program's runtime does not know the library's kernels.
+std::int64_t threads_of(cudaGraphNode_t node) {
+  static auto* const get_params = reinterpret_cast<CUresult (*)(CUgraphNode, CUDA_KERNEL_NODE_PARAMS*)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuGraphKernelNodeGetParams_v2"));
+  CUDA_KERNEL_NODE_PARAMS params{};
+  if (get_params == nullptr || get_params(node, &params) != CUDA_SUCCESS) {
+    throw std::runtime_error("cuGraphKernelNodeGetParams failed");
+  }
+  const std::int64_t blocks = std::int64_t{params.gridDimX} * params.gridDimY * params.gridDimZ;
+  return blocks * params.blockDimX * params.blockDimY * params.blockDimZ;
+}
+
 }  // namespace
 
 NodeCounts count_nodes(const Stream& stream, const std::function<void()>& enqueue) {
@@ -75,6 +90,8 @@ NodeCounts count_nodes(const Stream& stream, const std::function<void()>& enqueu
     ++(type == cudaGraphNodeTypeKernel   ? counts.kernels
        : type == cudaGraphNodeTypeMemset ? counts.memsets
                                          : counts.others);
+    if (type == cudaGraphNodeTypeKernel)
+      counts.most_threads = std::max(counts.most_threads, threads_of(node));
   }
   return counts;
 }

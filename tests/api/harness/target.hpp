@@ -43,6 +43,7 @@ struct NodeCounts {
   int kernels = 0;
   int memsets = 0;
   int others = 0;
+  std::int64_t most_threads = 0;  // In one grid.
 };
 
 // Captures likewise, and runs nothing.
