@@ -2,6 +2,11 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 include(GoogleTest)
 
+# The property tests of both programs use it.
+add_library(fuse8_test_draws STATIC api/harness/draws.cpp)
+target_include_directories(fuse8_test_draws PUBLIC api)
+target_link_libraries(fuse8_test_draws PUBLIC GTest::gtest)
+
 add_executable(fuse8_tests
   api/harness/arena.cpp
   api/harness/expected.cpp
@@ -9,6 +14,7 @@ add_executable(fuse8_tests
   api/harness/norms.cpp
   api/harness/operations.cpp
   api/harness/outputs.cpp
+  api/harness/random_specs.cpp
   api/harness/recipes.cpp
   api/harness/report.cpp
   api/harness/sources.cpp
@@ -19,6 +25,7 @@ add_executable(fuse8_tests
   api/norm_test.cpp
   api/offsets_test.cpp
   api/promises_test.cpp
+  api/property_test.cpp
   api/quantize_test.cpp
   api/recipe_test.cpp
   api/refusal_test.cpp
@@ -31,7 +38,7 @@ endif()
 # src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuse8_tests PRIVATE
-  fuse8 fuse8_support GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads
+  fuse8 fuse8_support fuse8_test_draws GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads
   ${CMAKE_DL_LIBS})
 target_precompile_headers(fuse8_tests PRIVATE api/harness/precompiled.hpp)
 
