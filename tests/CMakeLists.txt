@@ -22,6 +22,7 @@ add_executable(fuse8_tests
   api/harness/transposes.cpp
   api/backend_test.cpp
   api/field_test.cpp
+  api/kernels_test.cpp
   api/norm_test.cpp
   api/offsets_test.cpp
   api/promises_test.cpp

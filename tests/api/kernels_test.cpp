@@ -1,0 +1,174 @@
+// A short pass over every CUDA kernel, for compute-sanitizer and AddressSanitizer. Each buffer is an
+// allocation of its own exact size, and outputs and workspaces start uninitialised. So what is unaligned here
+// has an odd width, not an offset.
+#include "harness/norms.hpp"
+#include "harness/recipes.hpp"
+#include "harness/target.hpp"
+#include "harness/transposes.hpp"
+
+namespace fuse8::test {
+namespace {
+
+class EveryKernel : public OnTarget {
+ protected:
+  static Arena bare_arena() { return Arena(device(), {.layout = {.bare = true}}); }
+};
+FUSE8_RUN_ON(EveryKernel, Target::Cpu, Target::Cuda);
+
+// How a kernel reads: aligned in one of three dtypes, or unaligned, where the dtype is a branch.
+struct Access {
+  DType dtype;
+  Index short_by;  // Of a width of whole vectors.
+};
+constexpr Access kAccesses[] = {
+    {DType::BF16, 0}, {DType::F16, 0}, {DType::F32, 0}, {DType::BF16, 3}, {DType::F32, 3}};
+
+// A whole tile, and a partial one on each side.
+Shape four_tiles(Access access) { return {130, 144 - access.short_by}; }
+
+// One output for each kind of sink. With the turn they go through the branches within each.
+std::vector<OutputSpec> sinks(std::size_t turn) {
+  constexpr Scaling kOneScale[] = {Scaling::PerTensor, Scaling::Current};
+  constexpr Scaling kBlocks[] = {Scaling::Block1D, Scaling::MXFP8, Scaling::Block2D, Scaling::MXFP8_2D};
+  const Scaling blocks = kBlocks[turn % 4];
+  return {{.dtype = kFp8[turn / 2 % 2], .scaling = kOneScale[turn % 2]},
+          {.dtype = kHighPrecision[turn % 3]},
+          {.scaling = blocks, .swizzled = is_mx(blocks) && turn % 3 == 0}};
+}
+
+TEST_P(EveryKernel, Tiles) {
+  std::size_t turn = 0;
+  for (SourceSpec spec : every_kind()) {
+    for (const Access access : kAccesses) {
+      const bool fp8 = spec.kind == Kind::Dequantized;
+      if (fp8 && access.dtype != DType::BF16) continue;
+      if (!fp8) spec.dtype = access.dtype;
+      const Trace trace(describe(spec));
+      Arena inputs = bare_arena();
+      const TestSource source = make_source(inputs, spec, four_tiles(access));
+      std::size_t sink = 0;
+      for (const OutputSpec& output : sinks(turn++)) {
+        std::optional<SumsSpec> dbias;
+        if ((turn + sink++) % 3 == 0) dbias = SumsSpec{};
+        Arena arena = bare_arena();
+        check_quantize(arena, source, output, dbias);
+      }
+    }
+  }
+}
+
+// A dense matrix with an odd pitch is taken as rows of one tile's width, and a short last row.
+TEST_P(EveryKernel, FlatTiles) {
+  Arena arena = bare_arena();
+  check_quantize(arena, make_source(arena, {}, {3, 5501}), {.directions = Directions::Rows});
+}
+
+// With one SM each block takes several tiles or batches of rows, and so reuses its shared memory.
+TEST_P(EveryKernel, SeveralItemsForEachBlock) {
+  constexpr Context kOneSm{.sm_budget = 1};
+  for (const Shape shape : {Shape{1160, 16}, Shape{1160, 13}}) {
+    Arena arena = bare_arena();
+    const TestSource source = make_source(arena, {}, shape);
+    for (const OutputSpec& output : sinks(0)) {
+      check_quantize(arena, source, output, SumsSpec{}, kOneSm);
+      check_norm(arena, ForwardSpec{.shape = shape, .z = output, .sm_budget = 1});
+    }
+    check_many(arena, DType::BF16, {shape, shape}, {}, kOneSm);
+    check_transpose_dbias(arena, DType::E4M3, shape, true, {}, kOneSm);
+    check_norm(arena, BackwardSpec{.shape = shape, .sm_budget = 1});
+    check_norm(arena, BackwardSpec{.shape = {20, 2032 + shape.cols}, .add = true, .sm_budget = 1});
+  }
+}
+
+TEST_P(EveryKernel, Lists) {
+  std::size_t turn = 0;
+  for (const Access access : kAccesses) {
+    const Shape small{3, 8 - access.short_by};
+    for (OutputSpec output : sinks(turn++)) {
+      Arena arena = bare_arena();
+      check_many(arena, access.dtype, {small, four_tiles(access)}, output);
+      if (access.dtype != DType::BF16) continue;
+      // A long list differs only in the size of its arguments.
+      output.directions = Directions::Rows;
+      Arena long_list = bare_arena();
+      check_many(long_list, access.dtype, std::vector<Shape>(33, small), output);
+    }
+  }
+}
+
+// Four tiny rows, a short row, one segment, several, and two for each warp.
+TEST_P(EveryKernel, NormRows) {
+  std::size_t turn = 0;
+  for (const Access access : kAccesses) {
+    for (const Shape shape : {Shape{35, 72}, Shape{9, 264}, Shape{5, 520}, Shape{3, 2056}, Shape{2, 16392}}) {
+      Arena arena = bare_arena();
+      check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
+                                    .options = {.kind = kNorms[turn % 2]},
+                                    .dtype = access.dtype,
+                                    .z = {.dtype = kFloats[turn / 2 % 5], .directions = Directions::Rows},
+                                    .residual = turn % 3 == 0 ? Residual::SumOverX : Residual::None});
+      ++turn;
+    }
+  }
+}
+
+// The three geometries of the statistics, each with every sink. The sum is in place because a tile reads it
+// in whole words, which for an unaligned row cover bytes that the next row has yet to write.
+TEST_P(EveryKernel, NormTiles) {
+  constexpr Shape kShapes[] = {{130, 72}, {130, 264}, {5, 1048}};
+  std::size_t turn = 0;
+  for (const Access access : kAccesses) {
+    std::size_t sink = 0;
+    for (const OutputSpec& z : sinks(turn++)) {
+      const Shape shape = kShapes[(turn + sink++) % 3];
+      Arena arena = bare_arena();
+      check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
+                                    .options = {.kind = kNorms[(turn + sink) % 2]},
+                                    .dtype = access.dtype,
+                                    .z = z,
+                                    .residual = sink == 1 ? Residual::SumOverX : Residual::None});
+    }
+  }
+}
+
+// Half a warp, a warp, a team, the wide staging, and the general kernel with its sums on chip and off it.
+TEST_P(EveryKernel, NormBackward) {
+  for (const Access access : kAccesses) {
+    const Index wide = access.dtype == DType::F32 ? 8200 : 16392;
+    for (const Shape shape :
+         {Shape{37, 72}, Shape{19, 136}, Shape{7, 1048}, Shape{2, wide}, Shape{2, 20488}, Shape{2, 30008}}) {
+      for (const Norm kind : kNorms) {
+        if (shape.cols > wide && kind == Norm::Rms) continue;  // The general kernel serves both.
+        Arena arena = bare_arena();
+        check_norm(arena, BackwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
+                                       .options = {.kind = kind},
+                                       .dtype = access.dtype,
+                                       .dz = access.dtype,
+                                       .accumulate = kind == Norm::Rms,
+                                       .add = shape.cols < wide && kind == Norm::Layer});
+      }
+    }
+  }
+}
+
+TEST_P(EveryKernel, Transposes) {
+  for (const Shape shape : {Shape{144, 144}, Shape{131, 141}}) {
+    Arena arena = bare_arena();
+    for (const DType dtype : {DType::Byte, DType::BF16, DType::F32}) check_transpose(arena, dtype, shape);
+    check_transpose_dbias(arena, DType::E4M3, shape, true, {});
+  }
+  for (const Index row_bytes : {48, 12, 6, 3}) {
+    Arena arena = bare_arena();
+    check_swap(arena, DType::Byte, 3, 5, row_bytes);
+  }
+}
+
+TEST_P(EveryKernel, Recipes) {
+  Arena arena = bare_arena();
+  const Matrix& amax = arena.input("amax", DType::F32, {1, 131}).randomize(1, {.center = 8, .spread = 2});
+  check_compute_scale(arena, amax, DType::E4M3, {});
+  for (const bool in_place : {false, true}) check_update(arena, {131, 11}, {}, in_place);
+}
+
+}  // namespace
+}  // namespace fuse8::test
