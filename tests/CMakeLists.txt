@@ -20,6 +20,7 @@ add_executable(fuse8_tests
   api/harness/sources.cpp
   api/harness/target.cpp
   api/harness/transposes.cpp
+  api/accuracy_test.cpp
   api/backend_test.cpp
   api/field_test.cpp
   api/kernels_test.cpp
