@@ -36,6 +36,12 @@ add_executable(fuse8_tests
 if(FUSE8_WITH_CUDA)
   target_sources(fuse8_tests PRIVATE api/harness/busy_card.cu)
   set_source_files_properties(api/harness/busy_card.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+  # NVTX's headers come with CUDA. The test needs no GPU.
+  add_library(fuse8_nvtx_recorder MODULE api/harness/nvtx_recorder.cpp)
+  target_include_directories(fuse8_nvtx_recorder SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_sources(fuse8_tests PRIVATE api/nvtx_test.cpp)
+  add_dependencies(fuse8_tests fuse8_nvtx_recorder)
 endif()
 # src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)

@@ -6,6 +6,7 @@
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "cudnn/backend.hpp"
+#include "ops/trace.hpp"
 
 namespace fuse8 {
 
@@ -35,6 +36,7 @@ int compute_capability(Device device) {
 void fill_bytes(void* data, int value, std::size_t bytes, Device device, const Context& context) {
   if (bytes == 0) return;
   if (data == nullptr) fail("fill_bytes: data is null, but it needs memory for {} bytes", bytes);
+  const ops::Trace trace("fill_bytes");
   if (device.is_cuda()) {
     cuda::engine("fill_bytes", device);
     cuda::fill_bytes(data, value, bytes, device, context);
