@@ -1,10 +1,15 @@
 include(GoogleTest)
 
 add_executable(fuse8_nvte_tests
-  harness.cpp casts_test.cpp handles_test.cpp norms_test.cpp programs_test.cpp refusals_test.cpp)
+  calls.cpp harness.cpp
+  casts_test.cpp fault_test.cpp handles_test.cpp norms_test.cpp programs_test.cpp refusals_test.cpp)
 target_link_libraries(fuse8_nvte_tests PRIVATE
-  GTest::gtest_main GTest::gmock Threads::Threads fuse8 fuse8_nvte fuse8_support)
+  GTest::gtest_main GTest::gmock Threads::Threads fuse8 fuse8_nvte fuse8_support fuse8_test_draws)
 gtest_discover_tests(fuse8_nvte_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+# The library reads FUSE8_CHECK once, so this takes a process of its own.
+add_test(NAME nvte.mixed_memory COMMAND fuse8_nvte_tests --gtest_filter=*.RefusesHostMemory*/cuda)
+set_tests_properties(nvte.mixed_memory PROPERTIES ENVIRONMENT FUSE8_CHECK=1 SKIP_REGULAR_EXPRESSION SKIPPED)
 
 # programs_test.cpp runs these. It finds them beside itself, and in ../lib.
 add_executable(fuse8_nvte_c_program programs/c_program.c)

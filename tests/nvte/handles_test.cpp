@@ -2,6 +2,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <set>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 
@@ -133,6 +134,26 @@ TEST(Handles, ThreadsNeverShareATensor) {
   for (std::size_t id = 0; id < threads.size(); ++id) threads[id] = std::thread(work, id + 1);
   for (std::thread& thread : threads) thread.join();
   EXPECT_EQ(mixed_up.load(), 0);
+}
+
+TEST(Handles, OfThreadsThatDestroyTheSameTensorOneSucceeds) {
+  std::vector<NVTETensor> tensors(500);
+  nvte_create_tensors(kPerTensor, tensors.data(), tensors.size());
+  std::atomic<std::size_t> refused{0};
+  const auto work = [&] {
+    for (NVTETensor tensor : tensors) {
+      const TensorWrapper other;  // It may take the slot that another thread has just freed.
+      try {
+        nvte_destroy_tensor(tensor);
+      } catch (const std::runtime_error&) {
+        ++refused;
+      }
+    }
+  };
+  std::array<std::thread, 4> threads;
+  for (std::thread& thread : threads) thread = std::thread(work);
+  for (std::thread& thread : threads) thread.join();
+  EXPECT_EQ(refused.load(), (threads.size() - 1) * tensors.size());
 }
 
 TEST(Handles, ConfigsStoreEveryAttribute) {

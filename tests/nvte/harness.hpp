@@ -75,9 +75,7 @@ Values transposed(const Values& matrix, std::size_t cols);
 Values column_sums(const Values& matrix, std::size_t cols);
 
 class NvteTest : public testing::TestWithParam<std::string> {
- protected:
-  void SetUp() override;
-
+ public:
   [[nodiscard]] TestTensor plain(const Dims& dims, DType dtype = DType::kFloat32,
                                  const Values& contents = {}) const;
 
@@ -93,6 +91,9 @@ class NvteTest : public testing::TestWithParam<std::string> {
   void with_workspace(const std::function<void(NVTETensor)>& call) const;
 
   fuse8::Device device{};
+
+ protected:
+  void SetUp() override;
 
  private:
   std::minstd_rand generator_;
