@@ -2,19 +2,32 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 include(GoogleTest)
 
+# The property tests of both programs use it.
+add_library(fuse8_test_draws STATIC api/harness/draws.cpp)
+target_include_directories(fuse8_test_draws PUBLIC api)
+target_link_libraries(fuse8_test_draws PUBLIC GTest::gtest)
+
 add_executable(fuse8_tests
   api/harness/arena.cpp
   api/harness/expected.cpp
   api/harness/matrix.cpp
   api/harness/norms.cpp
+  api/harness/operations.cpp
   api/harness/outputs.cpp
+  api/harness/random_specs.cpp
+  api/harness/recipes.cpp
   api/harness/report.cpp
   api/harness/sources.cpp
   api/harness/target.cpp
+  api/harness/transposes.cpp
+  api/accuracy_test.cpp
   api/backend_test.cpp
   api/field_test.cpp
+  api/kernels_test.cpp
   api/norm_test.cpp
+  api/offsets_test.cpp
   api/promises_test.cpp
+  api/property_test.cpp
   api/quantize_test.cpp
   api/recipe_test.cpp
   api/refusal_test.cpp
@@ -23,11 +36,18 @@ add_executable(fuse8_tests
 if(FUSE8_WITH_CUDA)
   target_sources(fuse8_tests PRIVATE api/harness/busy_card.cu)
   set_source_files_properties(api/harness/busy_card.cu PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+  # NVTX's headers come with CUDA. The test needs no GPU.
+  add_library(fuse8_nvtx_recorder MODULE api/harness/nvtx_recorder.cpp)
+  target_include_directories(fuse8_nvtx_recorder SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_sources(fuse8_tests PRIVATE api/nvtx_test.cpp)
+  add_dependencies(fuse8_tests fuse8_nvtx_recorder)
 endif()
 # src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuse8_tests PRIVATE
-  fuse8 fuse8_support GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads)
+  fuse8 fuse8_support fuse8_test_draws GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads
+  ${CMAKE_DL_LIBS})
 target_precompile_headers(fuse8_tests PRIVATE api/harness/precompiled.hpp)
 
 # ctest gives each test its own process, so the tests of a first call do make the first call.
