@@ -1,13 +1,16 @@
 """The passes under autograd: called directly in eager mode, and as two opaque operators when traced."""
 
-from collections.abc import Callable, Sequence
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fuse8.torch import _passes as passes
-from fuse8.torch._library import can_call_directly, define, filled, refuse_double_backward
+from fuse8.torch._library import as_bytes, can_call_directly, define, filled, refuse_double_backward
+from fuse8.torch._native import E4M3
 from fuse8.torch._passes import Grads, Kept
 from fuse8.torch._plan import PLAN_SCHEMA, Plan, first_of
 from fuse8.torch._state import LayerState, reuse, state_of
@@ -78,19 +81,21 @@ class _FP8Layer(torch.autograd.Function):
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, gamma, beta, weights, biases, keys, *fields = arguments
     y, kept = passes.forward(Plan(*fields), x, gamma, beta, weights, biases, [state_of(key) for key in keys])
-    return y, *filled(x, kept)
+    return y, *map(as_bytes, filled(x, kept))
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, gamma, beta, weights, biases, _, *fields = arguments
     y, kept = passes.fake_forward(Plan(*fields), x, gamma, beta, weights, biases)
-    return y, *filled(x, kept)
+    return y, *map(as_bytes, filled(x, kept))
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     dy, x, gamma, beta, weights, kept, keys, *fields = arguments
     states = [state_of(key) for key in keys]
-    return filled(dy, passes.backward(Plan(*fields), dy, x, gamma, beta, weights, Kept(*kept), states))
+    kept = Kept(*kept)
+    kept = kept._replace(input=kept.input.view(E4M3), activated=kept.activated.view(E4M3))
+    return filled(dy, passes.backward(Plan(*fields), dy, x, gamma, beta, weights, kept, states))
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -106,15 +111,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.save_for_backward(x if _needs_input(ctx.plan) else None, gamma, beta, *output[1:], *weights, *keys)
 
 
-def _register(name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., tuple[Tensor, ...]]:
+def _register(name: str, tags: tuple[torch.Tag, ...]) -> Any:
     def results(count: int) -> str:
         return f"({', '.join(['Tensor'] * count)})"
 
     shared = "Tensor? gamma, Tensor? beta, Tensor[] weights"
     last = f"Tensor[] keys, {PLAN_SCHEMA}"
     forward_schema = f"{name}(Tensor x, {shared}, Tensor[] biases, {last}) -> {results(1 + _KEPT)}"
-    backward_schema = f"{name}_backward(Tensor dy, Tensor? x, {shared}, Tensor[] kept, {last}) -> {results(len(Grads._fields))}"
-    forward: Callable[..., tuple[Tensor, ...]]
+    backward_schema = f"{name}_backward(Tensor dy, Tensor? x, {shared}, Tensor[] kept, {last})"
+    backward_schema += f" -> {results(len(Grads._fields))}"
     forward = define(forward_schema, _forward, _fake_forward, differentiable=True, tags=tags)
     backward = define(backward_schema, _backward, _fake_backward, tags=tags)
 
@@ -184,11 +189,13 @@ def run_layer(
     stateful = plan.reuse or plan.scaling == "delayed"
     if not stateful:
         states = []
+    y: Tensor
     if not can_call_directly(x, gamma, beta, *weights, *biases):
         keys = [state.key for state in states]
-        return (_stateful_layer if stateful else _layer)(x, gamma, beta, weights, biases, keys, *plan)[0]
-    if not recording:
-        return passes.forward(plan, x, gamma, beta, weights, biases, states)[0]
-    call = (plan, states, len(weights))
-    y: Tensor = _FP8Layer.apply(call, x, gamma, beta, *weights, *biases)  # type: ignore[no-untyped-call]
+        y = (_stateful_layer if stateful else _layer)(x, gamma, beta, weights, biases, keys, *plan)[0]
+    elif not recording:
+        y = passes.forward(plan, x, gamma, beta, weights, biases, states)[0]
+    else:
+        call = (plan, states, len(weights))
+        y = _FP8Layer.apply(call, x, gamma, beta, *weights, *biases)  # type: ignore[no-untyped-call]
     return y

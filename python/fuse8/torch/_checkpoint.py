@@ -19,11 +19,11 @@ def plain_state_dict(state_dict: Mapping[str, _Value]) -> dict[str, _Value]:
     return {key: value for key, value in state_dict.items() if key.rpartition(".")[2] not in KEYS}
 
 
-def entry(history: History, name: str) -> Tensor:
+def entry(history: History, name: str, device: torch.device | None = None) -> Tensor:
     """A copy, since safetensors refuses tensors that share memory."""
     if name == "fp8_version":
-        return torch.tensor(FORMAT_VERSION, device=history.table.device)
-    return (history.table[-1] if name == "fp8_scale" else history.table[:-1]).clone()
+        return torch.tensor(FORMAT_VERSION, device=device)
+    return (history.table[-1] if name == "fp8_scale" else history.table[:-1]).to(device=device, copy=True)
 
 
 def load(history: History | None, entries: dict[str, Any], prefix: str, has_weight: bool) -> str | None:
@@ -34,10 +34,10 @@ def load(history: History | None, entries: dict[str, Any], prefix: str, has_weig
             history.load(0.0, 1.0)
         return None
     version = entries.get("fp8_version")
-    if isinstance(version, Tensor) and version.tolist() != FORMAT_VERSION:
+    if isinstance(version, Tensor) and version.flatten().tolist() != [FORMAT_VERSION]:
         return (
-            f"{prefix}fp8_version is {version.tolist()}, but this fuse8 reads version {FORMAT_VERSION}; upgrade "
-            "fuse8, or drop the FP8 state with plain_state_dict"
+            f"{prefix}fp8_version is {version.tolist()}, but this fuse8 reads version {FORMAT_VERSION}; "
+            "upgrade fuse8, or drop the FP8 state with plain_state_dict"
         )
     if history is None:
         return None
@@ -46,8 +46,8 @@ def load(history: History | None, entries: dict[str, Any], prefix: str, has_weig
         if not isinstance(found, Tensor) or found.shape != needed:
             what = f"has shape {list(found.shape)}" if isinstance(found, Tensor) else f"is {found!r}"
             return (
-                f"{prefix}{name} {what}, but a recipe with history_length={history.recipe.history_length} needs "
-                f"a tensor of shape {list(needed)}"
+                f"{prefix}{name} {what}, but a recipe with history_length={history.recipe.history_length} "
+                f"needs a tensor of shape {list(needed)}"
             )
     scales = entries["fp8_scale"].detach()
     if not bool(((scales > 0) & scales.isfinite()).all()):

@@ -1,5 +1,7 @@
 """Swaps an existing model's norms and linear layers."""
 
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 

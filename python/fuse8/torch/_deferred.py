@@ -4,6 +4,8 @@ This is how `convert` fuses across modules whose forward methods belong to anoth
 stand-in, that library's code hands it on, and the first linear layer to get it computes for all of them.
 """
 
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,7 +50,7 @@ def _versions(deferred: Deferred) -> list[int]:
 
 
 class LazyNorm(Tensor):
-    """The stand-in of eager mode. Anything else that reads it, such as a hook, gets the norm's real output."""
+    """The stand-in of eager mode. Any other reader, such as a hook, gets the norm's real output."""
 
     deferred: Deferred
     versions: list[int]
@@ -56,7 +58,6 @@ class LazyNorm(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
     def __new__(cls, deferred: Deferred) -> "LazyNorm":
         self = Tensor._make_wrapper_subclass(
             cls, deferred.shape, dtype=deferred.dtype, device=deferred.device
@@ -68,8 +69,8 @@ class LazyNorm(Tensor):
         if self.output is None:
             if _versions(self.deferred) != self.versions:
                 raise RuntimeError(
-                    "a fused norm's input or weight was changed in place before its output was read; clone the "
-                    "output first"
+                    "a fused norm's input or weight was changed in place before its output was read; "
+                    "clone the output first"
                 )
             kind, eps, weight, bias = self.deferred.norm
             assert weight is not None

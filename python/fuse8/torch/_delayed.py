@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from fuse8 import _core
 from fuse8.torch import _native as native
@@ -56,8 +57,8 @@ class History:
             return
         if native.capturing(device):
             raise RuntimeError(
-                f"delayed scaling: a layer's state is not on {device} yet, and a CUDA graph is being captured; "
-                "run a step before the capture"
+                f"delayed scaling: a layer's state is not on {device} yet, and a CUDA graph is being "
+                "captured; run a step before the capture"
             )
         with torch.inference_mode(False):
             self.table = self.table.to(device)
@@ -155,7 +156,7 @@ class _Schedule:
         self._queued = False
         self._flush()
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def _flush(self) -> None:
         if self._holds:
             return

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fuse8.torch import _ops as ops
 from fuse8.torch._cast import Cast, Quantized
+from fuse8.torch._library import as_bytes
 from fuse8.torch._outputs import Buffers, Storage, to_quantized, to_storage
 
 _Values = TypeVar("_Values", Tensor, Quantized)
@@ -79,7 +80,9 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     data, scales = (q.columnwise, q.columnwise_scale_inv) if columnwise else (q.rowwise, q.rowwise_scale_inv)
     if data is None or scales is None:
         raise ValueError("dequantize: q lacks data or inverse scales, but it needs both in one direction")
-    values: Tensor = ops.dequantize(data, scales, q.scaling, columnwise, q.swizzled, dtype)
+    values: Tensor = ops.dequantize(
+        as_bytes(data), data.dtype, as_bytes(scales), q.scaling, columnwise, q.swizzled, dtype
+    )
     return values
 
 
@@ -200,7 +203,7 @@ def norm_backward(
 
 def transpose(x: Tensor) -> Tensor:
     """The contiguous C x R transpose of high-precision, FP8 or `uint8` data, bit for bit."""
-    out: Tensor = ops.transpose(x)
+    out: Tensor = ops.transpose(as_bytes(x), x.dtype)
     return out
 
 
@@ -208,13 +211,13 @@ def transpose_dbias(
     x: Tensor, scale_inv: Tensor, dtype: torch.dtype = torch.float32
 ) -> tuple[Tensor, Tensor]:
     """The transpose of FP8 `x`, and the sum of each column of `x * scale_inv` in `dtype`."""
-    out, dbias = ops.transpose_dbias(x, scale_inv, dtype)
+    out, dbias = ops.transpose_dbias(as_bytes(x), x.dtype, scale_inv, dtype)
     return out, dbias
 
 
 def swap_first_dims(x: Tensor) -> Tensor:
     """`x.transpose(0, 1)` as a contiguous copy."""
-    out: Tensor = ops.swap_first_dims(x)
+    out: Tensor = ops.swap_first_dims(as_bytes(x), x.dtype)
     return out
 
 

@@ -1,6 +1,6 @@
 """Layers that start with a norm, whose output goes straight to FP8.
 
-Their parts are ordinary modules. Where one is wrapped or has hooks, as under LoRA, the parts are called in turn.
+Their parts are ordinary modules. If one is wrapped, as by LoRA, or has hooks, they are called in turn.
 """
 
 from collections.abc import Callable
@@ -81,8 +81,8 @@ class LayerNormLinear(nn.Module):
 class LayerNormMLP(nn.Module):
     """`fc2(activation(fc1(norm(x))))`, with a LayerNorm or, for `norm="rms"`, an RMSNorm.
 
-    `activation` is "gelu" (the tanh form), "qgelu", "silu", "relu", "srelu" or "sigmoid", or their gated forms
-    "geglu", "qgeglu", "swiglu", "reglu", "sreglu" and "glu". For those, `fc1` has `2 * ffn_size` outputs, and
+    `activation` is "gelu" (the tanh form), "qgelu", "silu", "relu", "srelu" or "sigmoid", or a gated form:
+    "geglu", "qgeglu", "swiglu", "reglu", "sreglu" or "glu". For those, `fc1` has `2 * ffn_size` outputs, and
     the activation of the first half multiplies the second. `bias` applies to both layers and the LayerNorm.
     """
 

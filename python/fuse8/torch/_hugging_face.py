@@ -1,6 +1,7 @@
 """What `convert` knows of transformers' models. It goes by class names, and never imports the library."""
 
-import functools
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -67,14 +68,16 @@ def is_conv1d(module: nn.Module) -> bool:
     return _name(type(module)) == "Conv1D"
 
 
-@functools.cache
+_classes: dict[tuple[type, type], type] = {}
+
+
 def _derived(mixin: type, base: type) -> type:
     """A subclass with the base's name, which transformers and PEFT look for."""
-    derived: Any = type(
-        base.__name__, (mixin, base), {"__module__": __name__, "_derived_from": (mixin, base)}
-    )
-    derived._exact_type = derived
-    return derived  # type: ignore[no-any-return]
+    bases = (mixin, base)
+    if bases not in _classes:
+        derived: Any = type(base.__name__, bases, {"__module__": __name__, "_derived_from": bases})
+        derived._exact_type = _classes[bases] = derived
+    return _classes[bases]
 
 
 def _new_derived(mixin: type, base: type) -> object:
@@ -146,7 +149,7 @@ class _Link:
         consumer = getattr(block, route.consumer)
         if type(consumer).__name__ != route.consumer_class or consumer._compiled_call_impl is not None:
             return None
-        # transformers leaves forward hooks on attention modules for good. Eager mode's stand-in can face them.
+        # transformers leaves forward hooks on attention modules. Eager mode's stand-in is safe with them.
         if has_hooks(consumer, after_forward=torch.compiler.is_compiling()):
             return None
         layers = [getattr(consumer, name) for name in route.layers]

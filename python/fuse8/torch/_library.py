@@ -1,11 +1,14 @@
 """Registration with torch.library, and the test for when a call may skip the dispatcher."""
 
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 _LIBRARY = torch.library.Library("fuse8", "DEF")  # type: ignore[no-untyped-call]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
@@ -22,7 +25,7 @@ def define(
     """Registers an operator and returns it. A differentiable one still needs its `register_autograd`."""
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))  # type: ignore[no-untyped-call]
-    kernels = dict.fromkeys(("CPU", "CUDA"), torch._disable_dynamo(real))
+    kernels = dict.fromkeys(("CPU", "CUDA"), _disable_dynamo(real))
     if not differentiable:
         kernels["Autograd"] = torch.library.fallthrough_kernel
     for key, kernel in kernels.items():
@@ -46,6 +49,11 @@ def operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
 def filled(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     """An operator cannot return None, so an empty tensor stands for each absent result."""
     return tuple(like.new_empty(0, dtype=torch.float32) if x is None else x for x in results)
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """Operators take float8 data as `uint8`, since opcheck cannot compare float8 arguments."""
+    return x.view(torch.uint8) if x.dtype.is_floating_point and x.dtype.itemsize == 1 else x
 
 
 def can_call_directly(x: Tensor, *others: Tensor | None) -> bool:

@@ -1,5 +1,7 @@
 """The FP8 linear layer, and the test for when a neighbour may compute in its place."""
 
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +39,9 @@ class FP8Module(nn.Module):
     def _entry(self, name: str) -> Tensor:
         if self._fp8.history is None:
             raise AttributeError(name)
-        return checkpoint.entry(self._fp8.history, name)
+        # Beside the weight, since torch.distributed.checkpoint wants a state_dict on one device.
+        device = torch.device("cpu") if self.weight.is_meta else self.weight.device
+        return checkpoint.entry(self._fp8.history, name, device)
 
     # torch.distributed.checkpoint looks up each key of a state_dict as an attribute.
     @property
@@ -56,11 +60,11 @@ class FP8Module(nn.Module):
         return self._entry("fp8_scale")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._fp8.history is not None:
             destination.update({prefix + name: self._entry(name) for name in checkpoint.KEYS})
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         entries = {
             name: state_dict.pop(prefix + name) for name in checkpoint.KEYS if prefix + name in state_dict
         }
@@ -136,7 +140,7 @@ def _parameters(layers: Sequence[FP8Module]) -> tuple[list[Tensor], list[Tensor]
 
 
 def project(x: Tensor, norm: NormArguments, layers: Sequence[FP8Module]) -> Sequence[Tensor]:
-    """The outputs of layers that share an input, from one product. The first layer's state serves them all."""
+    """The outputs of layers that share an input, from one product. The first one's state serves all."""
     weights, biases = _parameters(layers)
     y = run_layer(x, norm, weights, biases, [layers[0]._fp8], layers[0]._transposed)
     return [y] if len(layers) == 1 else y.split_with_sizes([weight.shape[0] for weight in weights], dim=-1)

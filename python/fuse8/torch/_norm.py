@@ -1,5 +1,7 @@
 """LayerNorm and RMSNorm in high precision."""
 
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 from collections.abc import Callable
 from typing import Any
 
@@ -107,9 +109,8 @@ class NormModule(nn.Module):
             own: Tensor = super().forward(input)
             return own
         if input.shape[-len(shape) :] != shape:
-            raise ValueError(
-                f"{type(self).__name__}: the input has shape {list(input.shape)}, but it must end in {list(shape)}"
-            )
+            name, found = type(self).__name__, list(input.shape)
+            raise ValueError(f"{name}: the input has shape {found}, but it must end in {list(shape)}")
         if self._defer is not None:
             deferred = self._defer(self, input)
             if deferred is not None:

@@ -1,6 +1,6 @@
 """FP8 matrices in the layout that the scaled product reads.
 
-The product contracts the rows of both operands. So a matrix's columnwise copy is the operand of its transpose.
+The product is `a @ b.T`, so a matrix's columnwise copy is the operand that stands for its transpose.
 Both extents are padded with zeros, outside the views that the kernels write.
 """
 

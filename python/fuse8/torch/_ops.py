@@ -1,5 +1,7 @@
 """The operators behind the public functions. None of them changes an argument."""
 
+# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+
 from typing import Any
 
 import torch
@@ -19,11 +21,10 @@ from fuse8.torch._outputs import (
     allocate,
     check_storage,
     describe,
-    scale_dtype,
     scale_shape,
 )
 
-_F32 = (torch.float32,)
+_F32, _BYTES = (torch.float32,), (torch.uint8,)
 
 
 def _store(
@@ -106,12 +107,13 @@ def quantize_many(launch: bool, xs: list[Tensor], *fields: Any) -> list[Tensor]:
 
 
 @operator(
-    "dequantize(Tensor data, Tensor scale_inv, str scaling, bool columnwise, bool swizzled, ScalarType dtype) "
-    "-> Tensor"
+    "dequantize(Tensor data, ScalarType fp8, Tensor scale_inv, str scaling, bool columnwise, "
+    "bool swizzled, ScalarType dtype) -> Tensor"
 )
 def dequantize(
     launch: bool,
     data: Tensor,
+    fp8: torch.dtype,
     scale_inv: Tensor,
     scaling: str,
     columnwise: bool,
@@ -119,7 +121,8 @@ def dequantize(
     dtype: torch.dtype,
 ) -> Tensor:
     direction = "columnwise" if columnwise else "rowwise"
-    check_input("dequantize", direction, data, native.FP8)
+    check_choice("dequantize", f"{direction}'s dtype", fp8, native.FP8)
+    check_input("dequantize", direction, data, _BYTES)
     check_choice("dequantize", "scaling", scaling, SCALINGS)
     check_choice("dequantize", "dtype", dtype, native.HIGH_PRECISION)
     transposed = columnwise and scaling not in MX
@@ -130,14 +133,14 @@ def dequantize(
         shape = (1, 1)
     else:
         shape = scale_shape(scaling, columnwise, rows, cols)
-        check_tensor("dequantize", name, scale_inv, data.device, (scale_dtype(scaling),), shape)
+        check_tensor("dequantize", name, scale_inv, data.device, _BYTES if scaling in MX else _F32, shape)
     out = data.new_empty((rows, cols) if transposed else data.shape, dtype=dtype)
     if launch:
-        data, scale_inv = readable(data), scale_inv.contiguous()
-        scales = (scale_inv.data_ptr(), *shape)
-        matrices = (None, view(data)) if columnwise else (view(data), None)
-        inverses = (None, scales) if columnwise else (scales, None)
-        stored = (*matrices, SCALINGS[scaling], 0, 0, *inverses, False, 0.0, swizzled)
+        data, scale_inv = readable(data).view(fp8), scale_inv.contiguous()
+        scales, kind = (scale_inv.data_ptr(), shape[0], shape[1]), SCALINGS[scaling]
+        stored: native.Output = (view(data), None, kind, 0, 0, scales, None, False, 0.0, swizzled)
+        if columnwise:
+            stored = (None, view(data), kind, 0, 0, None, scales, False, 0.0, swizzled)
         _core.dequantize(stored, view(out), context(data.device))
     return out
 
@@ -239,8 +242,9 @@ def norm_backward(
     return filled(x, (dx, dweight, dbias))
 
 
-@operator("transpose(Tensor x) -> Tensor")
-def transpose(launch: bool, x: Tensor) -> Tensor:
+@operator("transpose(Tensor x, ScalarType dtype) -> Tensor")
+def transpose(launch: bool, x: Tensor, dtype: torch.dtype) -> Tensor:
+    x = x.view(dtype)
     check_input("transpose", "x", x, native.DTYPES)
     out = x.new_empty(extents(x)[::-1])
     if launch:
@@ -249,22 +253,26 @@ def transpose(launch: bool, x: Tensor) -> Tensor:
     return out
 
 
-@operator("transpose_dbias(Tensor x, Tensor scale_inv, ScalarType dtype) -> (Tensor, Tensor)")
-def transpose_dbias(launch: bool, x: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    check_input("transpose_dbias", "x", x, native.FP8)
+@operator("transpose_dbias(Tensor x, ScalarType fp8, Tensor scale_inv, ScalarType dtype) -> (Tensor, Tensor)")
+def transpose_dbias(
+    launch: bool, x: Tensor, fp8: torch.dtype, scale_inv: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    check_choice("transpose_dbias", "x's dtype", fp8, native.FP8)
+    check_input("transpose_dbias", "x", x, _BYTES)
     check_scalars("transpose_dbias", "scale_inv", scale_inv, x.device)
     check_choice("transpose_dbias", "dtype", dtype, native.HIGH_PRECISION)
     rows, cols = extents(x)
-    out, dbias = x.new_empty((cols, rows)), x.new_empty(cols, dtype=dtype)
+    out, dbias = x.new_empty((cols, rows), dtype=fp8), x.new_empty(cols, dtype=dtype)
     if launch:
-        x = readable(x)
+        x = readable(x).view(fp8)
         call, _workspace = with_workspace(context(x.device), x.device, _core.dbias_workspace_size(rows, cols))
         _core.transpose_dbias(view(x), scale_inv.data_ptr(), view(out), vector(dbias), call)
     return out, dbias
 
 
-@operator("swap_first_dims(Tensor x) -> Tensor")
-def swap_first_dims(launch: bool, x: Tensor) -> Tensor:
+@operator("swap_first_dims(Tensor x, ScalarType dtype) -> Tensor")
+def swap_first_dims(launch: bool, x: Tensor, dtype: torch.dtype) -> Tensor:
+    x = x.view(dtype)
     check_input("swap_first_dims", "x", x, native.DTYPES)
     if x.dim() < 2:
         raise ValueError(

@@ -84,10 +84,6 @@ def scale_shape(scaling: str, columnwise: bool, rows: int, cols: int) -> tuple[i
     return (4 * blocks, round_up(across, 128)) if columnwise else (round_up(across, 128), 4 * blocks)
 
 
-def scale_dtype(scaling: str) -> torch.dtype:
-    return torch.float8_e8m0fnu if scaling in MX else torch.float32
-
-
 def check_storage(operation: str, storage: Storage, device: torch.device, count: int = 1) -> None:
     if not storage.scaling:
         check_choice(operation, "the output's dtype", storage.dtype, native.HIGH_PRECISION)
@@ -111,7 +107,8 @@ def allocate(storage: Storage, like: Tensor, shape: Sequence[int]) -> Buffers:
         return Buffers(rowwise, columnwise, like.new_empty((), dtype=torch.float32), None, amax)
 
     def scales(direction: bool) -> Tensor:
-        return like.new_empty(scale_shape(scaling, direction, rows, cols), dtype=scale_dtype(scaling))
+        dtype = torch.float8_e8m0fnu if scaling in MX else torch.float32
+        return like.new_empty(scale_shape(scaling, direction, rows, cols), dtype=dtype)
 
     return Buffers(
         rowwise,

@@ -35,9 +35,9 @@ def is_emulated(operation: str, scaling: str, emulate: bool, device: torch.devic
     need = _missing(scaling, (major, minor))
     if need is not None:
         raise NotImplementedError(
-            f"{operation}: {device} ({torch.cuda.get_device_name(device)}, compute capability {major}.{minor}) "
-            f"has no matrix product for the {scaling!r} recipe, which needs {need}. Choose another recipe, or "
-            "give this one's dataclass emulate=True"
+            f"{operation}: {device}, with compute capability {major}.{minor}, has no matrix product for the "
+            f"{scaling!r} recipe, which needs {need}; choose another recipe, or give this one's dataclass "
+            "emulate=True"
         )
     return False
 
@@ -61,7 +61,7 @@ def _scaled(a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fas
     if a.layout == MXFP8:
         scale_a, scale_b = (x.scale_inv.view(torch.float8_e8m0fnu) for x in (a, b))
         return torch._scaled_mm(a.data, b.data.t(), scale_a, scale_b, bias, None, dtype, False)
-    kinds = torch._C._ScalingType
+    kinds = functional.ScalingType
     kind_b = kinds.BlockWise128x128 if b.layout == BLOCK_2D else kinds.BlockWise1x128
     return functional.scaled_mm(
         a.data,

@@ -1,0 +1,26 @@
+"""Every test that takes `device` runs on the CPU, and on CUDA where there is a GPU."""
+
+import pytest
+import torch
+from torch_support import KernelLog, needs_cuda, usable
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["current", "delayed", "block", "mxfp8"])
+def recipe(request, device):
+    return usable(request.param, device)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    return KernelLog(monkeypatch)

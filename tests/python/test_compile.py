@@ -1,0 +1,73 @@
+import copy
+
+import fuse8.torch as f8
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+from torch_support import assert_same, compiled, growing_batches, needs_cuda, step, train, two_blocks, usable
+
+
+def test_training_gives_the_same_bits(recipe, device):
+    model, batches = two_blocks(recipe, device), growing_batches(3, 32, device)
+    twin = copy.deepcopy(model)
+    assert_same(train(twin, batches, compiled(twin, device)), train(model, batches))
+
+
+def test_autocast_and_changing_shapes(recipe, device):
+    model = two_blocks(recipe, device)
+    twin = copy.deepcopy(model)
+    fast = compiled(twin, device, dynamic=True)
+    for tokens in (5, 64, 131):
+        x = torch.randn(2, tokens, 32, device=device)
+        with torch.autocast(device, torch.bfloat16):
+            assert_same(step(twin, x, call=fast), step(model, x))
+
+
+def test_frozen_weights_and_no_grad(device):
+    model, x = two_blocks(usable("current", device), device), torch.randn(20, 32, device=device)
+    model[0].fc1.requires_grad_(False)
+    model[1].weight.requires_grad_(False)
+    fast, expected = compiled(model, device), step(model, x)
+    assert_same(step(model, x, call=fast), expected)
+    with torch.no_grad():
+        assert_same(fast(x), expected["y"])
+
+
+@pytest.mark.parametrize("name", ["current", "delayed"])
+def test_checkpointing_inside_the_graph(name, device):
+    model, batches = two_blocks(usable(name, device), device), growing_batches(3, 32, device)
+    twin = copy.deepcopy(model)
+    fast = compiled(lambda x: checkpoint(twin, x, use_reentrant=False), device)
+    assert_same(train(twin, batches, fast), train(model, batches))
+
+
+def test_equal_layers_share_a_graph_but_not_their_state():
+    counter = CompileCounterWithBackend("aot_eager")
+    for size in (7.0, 14.0, 28.0):
+        layer = f8.Linear(32, 32, recipe="delayed")
+        layer.compile(fullgraph=True, backend=counter)
+        train(layer, [torch.full((4, 32), size)] * 2)
+        assert layer.fp8_scale[0] == 448 / size
+    assert counter.frame_count == 1
+
+
+def test_reused_weights(device, kernels):
+    layer, x = f8.Linear(32, 32, recipe=usable("current", device)).to(device), torch.randn(8, 32).to(device)
+    fast = compiled(layer, device)
+    expected = step(layer, x, call=fast)
+    kernels.take()
+    with f8.reuse_weights():
+        assert_same([step(layer, x, call=fast) for _ in range(3)], [expected] * 3)
+    assert kernels.take_counts()["cast"] == 3 * 2 + 2
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", ["current", "delayed", "block"])
+def test_the_compiler_s_own_cuda_graphs(name):
+    model, batches = two_blocks(usable(name, "cuda"), "cuda"), growing_batches(5, 32, "cuda")
+    twin = copy.deepcopy(model)
+    fast = compiled(twin, "cuda", mode="reduce-overhead")
+    for x in batches:
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(train(twin, [x], fast), train(model, [x]))

@@ -1,0 +1,59 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import fuse8
+import fuse8.torch as f8
+import pytest
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+SAMPLES = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+
+
+def python(*arguments):
+    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, env=hidden, check=False
+    )
+
+
+def test_imports_without_torch_or_a_gpu():
+    result = python("-c", "import sys; sys.modules['torch'] = None; import fuse8; print(fuse8.__version__)")
+    assert re.fullmatch(r"\d+\.\d+\.\d+\n", result.stdout), result.stderr
+
+
+def test_does_not_import_transformers():
+    result = python("-c", "import sys, fuse8.torch; print('transformers' in sys.modules)")
+    assert result.stdout == "False\n", result.stderr
+
+
+def test_prints_the_overlay():
+    path = Path(python("-m", "fuse8", "overlay").stdout.strip())
+    assert path.is_absolute() and path.name == "libfuse8_overlay.so"
+    assert path.read_bytes()[:4] == b"\x7fELF"
+
+
+def test_refuses_other_commands():
+    result = python("-m", "fuse8", "underlay")
+    assert result.returncode == 2 and "overlay" in result.stderr
+
+
+def test_ships_type_hints():
+    assert Path(fuse8.__file__).with_name("py.typed").exists()
+
+
+def test_public_names_are_listed_and_documented():
+    assert sorted(name for name in vars(f8) if not name.startswith("_")) == sorted(f8.__all__)
+    for name in f8.__all__:
+        assert getattr(f8, name).__doc__, name
+        assert f"`{name}" in MANUAL, name
+
+
+@pytest.mark.parametrize("index", range(len(SAMPLES)))
+def test_samples_in_the_manual(index, tmp_path, monkeypatch):
+    """Each runs after the first, which has the imports, and ends in assertions of its own."""
+    monkeypatch.chdir(tmp_path)
+    assert "assert " in SAMPLES[index]
+    exec(SAMPLES[0] + (SAMPLES[index] if index else ""), {})

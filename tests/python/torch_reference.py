@@ -1,0 +1,98 @@
+"""docs/recipes.md in plain PyTorch, on the CPU. Nothing here calls fuse8."""
+
+import torch
+from torch.nn import functional as F
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+PLAIN = {
+    "gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "qgelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "relu": F.relu,
+    "srelu": lambda x: F.relu(x) ** 2,
+    "sigmoid": torch.sigmoid,
+}
+GATED = dict(zip(("geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu"), PLAIN.values(), strict=True))
+ACTIVATIONS = [*PLAIN, *GATED]
+BLOCKS = {"block": (1, 128), "block2d": (128, 128), "mxfp8": (1, 32), "mxfp8_2d": (32, 32)}
+
+
+def activation(name, x):
+    if name in PLAIN:
+        return PLAIN[name](x)
+    a, b = x.chunk(2, -1)
+    return GATED[name](a) * b
+
+
+def norm(kind, x, weight, bias=None, eps=1e-5):
+    centred = x - x.mean(-1, keepdim=True) if kind == "layer" else x
+    y = centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt() * weight
+    return y if bias is None else y + bias
+
+
+def _scales(x, scaling, dtype, power_of_two):
+    """Each element's scale, with blocks along the rows."""
+    rows, cols = x.shape
+    height, width = BLOCKS.get(scaling, (rows, cols))
+    amax = F.max_pool2d(x.abs()[None], (height, width), ceil_mode=True)[0]
+    largest = torch.full_like(amax, torch.finfo(dtype).max)
+    if scaling.startswith("mxfp8"):
+        scale = torch.exp2(-(amax * (1 / largest)).double().log2().ceil().clamp(min=-127)).float()
+    else:
+        scale = torch.where(amax > 0, largest / amax, 1)
+        scale = torch.exp2(scale.double().log2().floor()).float() if power_of_two else scale
+    return scale.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :cols]
+
+
+def quantized(x, scaling, dtype=E4M3, power_of_two=False, scale=None):
+    """The FP8 codes of a matrix, and the FP64 values that they stand for."""
+    x = x.detach().cpu().float()
+    if x.numel() == 0:
+        return x.to(dtype), x.double()
+    scale = _scales(x, scaling, dtype, power_of_two) if scale is None else scale.cpu()
+    largest = torch.finfo(dtype).max
+    codes = (x * scale).clamp(-largest, largest).to(dtype)
+    return codes, codes.double() / scale.double()
+
+
+class _Product(torch.autograd.Function):
+    """`x @ w.T` in FP64, with each operand of the three products rounded as the recipe says."""
+
+    @staticmethod
+    def forward(ctx, x, w, recipe, scales):
+        def rounded(matrix, role):
+            if recipe == "block":
+                return quantized(matrix, "block2d" if role == 1 else "block", power_of_two=True)[1]
+            dtype = E5M2 if role == 2 and recipe != "mxfp8" else E4M3
+            return quantized(matrix, recipe, dtype, scale=None if scales is None else scales[role])[1]
+
+        ctx.rounded = rounded
+        ctx.save_for_backward(x, w)
+        return rounded(x, 0) @ rounded(w, 1).T
+
+    @staticmethod
+    def backward(ctx, dy):
+        (x, w), rounded = ctx.saved_tensors, ctx.rounded
+        return rounded(dy, 2) @ rounded(w.T, 1).T, rounded(dy.T, 2) @ rounded(x.T, 0).T, None, None
+
+
+def linear(x, weight, bias, recipe, scales=None):
+    """Without `scales`, delayed scaling is that of a first step: current scaling."""
+    y = _Product.apply(x.flatten(0, -2), weight, recipe, scales).unflatten(0, x.shape[:-1])
+    return y if bias is None else y + bias
+
+
+def layer_step(layer, recipe, x, dy, scales=None):
+    """The output and gradients of a Linear, LayerNormLinear or LayerNormMLP, from its parameters alone."""
+    p = {name: t.detach().cpu().double().requires_grad_() for name, t in layer.named_parameters()}
+    y = x = x.detach().cpu().double().requires_grad_()
+    if "norm.weight" in p:
+        kind = "layer" if isinstance(layer.norm, torch.nn.LayerNorm) else "rms"
+        y = norm(kind, y, p["norm.weight"], p.get("norm.bias"), layer.norm.eps)
+    for prefix in ("", "linear.", "fc1.", "fc2."):
+        if f"{prefix}weight" in p:
+            y = activation(layer.activation, y) if prefix == "fc2." else y
+            y = linear(y, p[f"{prefix}weight"], p.get(f"{prefix}bias"), recipe, scales)
+    y.backward(dy.cpu().double())
+    return {"y": y.detach(), "dx": x.grad, **{name: t.grad for name, t in p.items()}}
