@@ -4,6 +4,7 @@ import fuse8.torch as f8
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same, compiled, growing_batches, needs_cuda, step, train, two_blocks, usable
 
@@ -71,3 +72,16 @@ def test_the_compiler_s_own_cuda_graphs(name):
     for x in batches:
         torch.compiler.cudagraph_mark_step_begin()
         assert_same(train(twin, [x], fast), train(model, [x]))
+
+
+def test_a_traced_backward_pass_updates_at_the_next_forward_pass():
+    layer = f8.Linear(32, 32, recipe="delayed")
+
+    def both_passes(x):
+        return torch.autograd.grad(layer(x).sum(), x)
+
+    graph = make_fx(both_passes)(torch.full((4, 32), 7.0, requires_grad=True))
+    with torch.no_grad():
+        for _ in range(2):
+            graph(torch.full((4, 32), 14.0))
+    assert layer.fp8_scale[0] == 32

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch_reference as ref
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch_support import assert_same, compiled, error, name_of, randomize_norms, usable
 
@@ -234,7 +236,7 @@ def test_gradient_checkpointing(family, reentrant, device, kernels):
 
 @pytest.mark.parametrize(
     ("family", "name", "recompute"),
-    [("GPT2", "current", False), ("Llama", "delayed", False), ("Qwen3", "block", True)],
+    [("GPT2", "current", True), ("Llama", "delayed", False), ("Qwen3", "block", False)],
 )
 def test_compiles_with_the_fusions(family, name, recompute, device, kernels):
     model = f8.convert(tiny(family, device), usable(name, device))
@@ -304,3 +306,18 @@ def test_save_pretrained_opens_without_fuse8(family, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same(dict(loaded.state_dict()), f8.plain_state_dict(model.state_dict()))
+
+
+def test_blocks_share_one_compiled_graph():
+    model, counter = f8.convert(tiny("Llama"), "delayed"), CompileCounterWithBackend("aot_eager")
+    expected = run(copy.deepcopy(model))
+    for block in model.model.layers:
+        block.compile(fullgraph=True, backend=counter)
+    assert_near(run(model), expected, 1e-4)
+    assert counter.frame_count == 1
+
+
+def test_accelerate_s_device_hooks(kernels):
+    layer = add_hook_to_module(torch.nn.Linear(16, 16), ModelHook())
+    f8.convert(layer)(torch.randn(4, 16))
+    assert kernels.take_counts() == {"cast": 2, "product": 1}

@@ -24,6 +24,13 @@ def test_imports_without_torch_or_a_gpu():
     assert re.fullmatch(r"\d+\.\d+\.\d+\n", result.stdout), result.stderr
 
 
+def test_pytorch_loads_before_the_extension():
+    """The first to load picks the process's libstdc++, and conda's PyTorch needs its own."""
+    script = "import sys, fuse8.torch; print(*(m for m in sys.modules if m in ('torch._C', 'fuse8._core')))"
+    result = python("-c", script)
+    assert result.stdout == "torch._C fuse8._core\n", result.stderr
+
+
 def test_does_not_import_transformers():
     result = python("-c", "import sys, fuse8.torch; print('transformers' in sys.modules)")
     assert result.stdout == "False\n", result.stderr

@@ -16,6 +16,7 @@ from fuse8.torch._plan import PLAN_SCHEMA, Plan, first_of
 from fuse8.torch._state import LayerState, reuse, state_of
 
 _KEPT = len(Kept._fields)
+_FP8_FIELDS = ("input", "activated")
 
 
 class NormArguments(NamedTuple):
@@ -93,8 +94,9 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     dy, x, gamma, beta, weights, kept, keys, *fields = arguments
     states = [state_of(key) for key in keys]
-    kept = Kept(*kept)
-    kept = kept._replace(input=kept.input.view(E4M3), activated=kept.activated.view(E4M3))
+    kept = Kept(
+        *(t.view(E4M3) if name in _FP8_FIELDS else t for name, t in zip(Kept._fields, kept, strict=True))
+    )
     return filled(dy, passes.backward(Plan(*fields), dy, x, gamma, beta, weights, kept, states))
 
 

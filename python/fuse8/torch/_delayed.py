@@ -109,12 +109,16 @@ def _update(recipe: DelayedScaling, device: torch.device, histories: list[Histor
             layer.known, layer.guessed = known, False
 
 
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 class _Schedule:
     """Which histories are due, and when they are updated."""
 
     def __init__(self) -> None:
         self._due: dict[History, None] = {}
-        self._queued = False
+        self._queued = self._overdue = False
         self._holds = 0
         self._order = itertools.count()
         self._reduced: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
@@ -127,17 +131,23 @@ class _Schedule:
 
     def note_forward(self, history: History, due: bool) -> None:
         """`due` is for a layer that has recorded amaxes but will have no backward pass of its own."""
-        if due:
-            self._due[history] = None
-        if torch._C._current_graph_task_id() == -1:
-            self._queued = False  # A backward pass that raised never ran its callback.
-        else:
+        if _in_backward():
             # A recomputation. Queued here, the update waits for the outer pass and not for a reentrant one.
             self._queue()
+        else:
+            self._queued = False  # A backward pass that raised never ran its callback.
+            if self._overdue:
+                self._flush()
+        if due:
+            self._due[history] = None
 
     def note_backward(self, history: History) -> None:
         self._due[history] = None
-        self._queue()
+        if _in_backward():
+            self._queue()
+        else:
+            # A traced backward graph that runs without autograd. The next forward pass updates.
+            self._overdue = True
 
     def hold(self) -> None:
         self._holds += 1
@@ -160,12 +170,14 @@ class _Schedule:
     def _flush(self) -> None:
         if self._holds:
             return
-        due, self._due = self._due, {}
+        due, self._due, self._overdue = self._due, {}, False
         batches: dict[tuple[DelayedScaling, torch.device], list[History]] = defaultdict(list)
         for history in due:
             batches[history.recipe, history.table.device].append(history)
-        for (recipe, device), histories in batches.items():
-            _update(recipe, device, histories if recipe.group is None else self._all_of(recipe, device))
+        # A tracer would record PyTorch's part of the update and miss the extension's.
+        with torch._C._DisableTorchDispatch():
+            for (recipe, device), histories in batches.items():
+                _update(recipe, device, histories if recipe.group is None else self._all_of(recipe, device))
 
     def _all_of(self, recipe: DelayedScaling, device: torch.device) -> list[History]:
         """Ranks may run different layers, so the collective covers them all, in the order of creation."""

@@ -161,10 +161,7 @@ def fuse(module: nn.Module) -> None:
     mixin = _MLPS.get(_name(type(module)))
     if mixin is not None and any(isinstance(part, FP8Module) for part in module.modules()):
         module.__class__ = _derived(mixin, type(module))
-    # FSDP2 gives a block a subclass.
-    kind = next((_name(kind) for kind in type(module).__mro__[:3] if _name(kind)), "")
-    if type(module).__name__ in (kind, f"FSDP{kind}"):
-        for route in _ROUTES.get(kind, ()):
-            norm = getattr(module, route.norm)
-            if isinstance(norm, NormModule):
-                norm._defer = _Link(module, route)
+    for route in _ROUTES.get(_name(type(module)), ()):
+        norm = getattr(module, route.norm)
+        if isinstance(norm, NormModule):
+            norm._defer = _Link(module, route)

@@ -59,7 +59,8 @@ def readable(x: Tensor) -> Tensor:
 
 def view(x: Tensor) -> View:
     """`x` is contiguous, or a matrix with contiguous rows."""
-    rows, cols = extents(x)
+    cols = x.shape[-1]
+    rows = x.numel() // cols if cols else extents(x)[0]
     return x.data_ptr(), DTYPES[x.dtype], rows, cols, cols if x.is_contiguous() else x.stride(0)
 
 
