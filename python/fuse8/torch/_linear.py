@@ -114,7 +114,11 @@ def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
         or (after_forward and (module._forward_hooks or everywhere._global_forward_hooks))
-        or "forward" in module.__dict__
+        # transformers 4 patches `forward` to record outputs, and then puts the bound method in its place.
+        or (
+            "forward" in module.__dict__
+            and getattr(module.forward, "__func__", None) is not type(module).forward
+        )
     )
 
 
