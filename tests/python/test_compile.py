@@ -1,12 +1,13 @@
 import copy
 
-import fuse8.torch as f8
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same, compiled, growing_batches, needs_cuda, step, train, two_blocks, usable
+
+import fuse8.torch as f8
 
 
 def test_training_gives_the_same_bits(recipe, device):

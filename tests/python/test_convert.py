@@ -1,10 +1,11 @@
 import copy
 
-import fuse8.torch as f8
 import pytest
 import torch
 from torch import nn
 from torch_support import assert_same, error, randomize_norms
+
+import fuse8.torch as f8
 
 
 class Doubled(nn.Linear):

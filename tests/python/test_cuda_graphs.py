@@ -1,9 +1,10 @@
 import copy
 
-import fuse8.torch as f8
 import pytest
 import torch
 from torch_support import assert_same, growing_batches, needs_cuda, step, train, two_blocks, usable
+
+import fuse8.torch as f8
 
 pytestmark = needs_cuda
 

@@ -2,12 +2,13 @@ import copy
 import dataclasses
 from pathlib import Path
 
-import fuse8.torch as f8
 import pytest
 import torch
 import torch_reference as ref
 from torch import nn
 from torch_support import assert_same, error, growing_batches, step, train, two_blocks, usable
+
+import fuse8.torch as f8
 
 # Written once, by a Linear(4, 2) with history_length=3 after two steps. Every later release must open it.
 VERSION_1 = Path(__file__).with_name("delayed_format_1.pt")

@@ -2,10 +2,11 @@
 
 import dataclasses
 
-import fuse8.torch as f8
 import pytest
 import torch
 from torch_support import needs_cuda
+
+import fuse8.torch as f8
 
 X = torch.ones(4, 8)
 ROW, STATS = torch.ones(8), torch.ones(4)

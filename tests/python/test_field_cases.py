@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import fuse8.torch as f8
 import pytest
 import torch
 import torch_reference as ref
@@ -23,6 +22,8 @@ from torch_support import (
     two_blocks,
     usable,
 )
+
+import fuse8.torch as f8
 
 STRIDED = {
     "transposed": lambda device: torch.randn(32, 20, device=device).T,

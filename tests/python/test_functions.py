@@ -1,11 +1,12 @@
-import fuse8.torch as f8
 import pytest
 import torch
 import torch_reference as ref
+from torch_support import E4M3, E5M2, assert_same, error, needs_cuda, raw
+
+import fuse8.torch as f8
 from fuse8 import _core
 from fuse8.torch._cast import SCALINGS
 from fuse8.torch._outputs import scale_shape
-from torch_support import E4M3, E5M2, assert_same, error, needs_cuda, raw
 
 
 def cast_for(scaling, device, **options):

@@ -3,7 +3,6 @@ import gc
 import pickle
 import weakref
 
-import fuse8.torch as f8
 import peft
 import pytest
 import torch
@@ -13,6 +12,8 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch_support import assert_same, compiled, error, name_of, randomize_norms, usable
+
+import fuse8.torch as f8
 
 FAMILIES = ["GPT2", "Llama", "Mistral", "Qwen2", "Qwen3"]
 # For two blocks, and the final norm.

@@ -1,11 +1,12 @@
 import copy
 import pickle
 
-import fuse8.torch as f8
 import pytest
 import torch
 import torch_reference as ref
 from torch_support import assert_same, error, name_of, randomize_norms, step, two_blocks, usable
+
+import fuse8.torch as f8
 
 LAYERS = {
     "linear": lambda recipe, **options: f8.Linear(136, 200, recipe=recipe, **options),

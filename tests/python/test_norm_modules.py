@@ -1,8 +1,9 @@
-import fuse8.torch as f8
 import pytest
 import torch
 from torch import nn
 from torch_support import compiled, error, randomize_norms, step
+
+import fuse8.torch as f8
 
 ARGUMENTS = [
     ("LayerNorm", 40, {}),

@@ -1,11 +1,12 @@
 """Each registered operator passes opcheck, on the arguments that the public API really gives it."""
 
-import fuse8.torch as f8
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch_support import assert_same, compiled, raw
+
+import fuse8.torch as f8
 
 
 class Recorder(TorchDispatchMode):

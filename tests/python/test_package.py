@@ -4,9 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import fuse8
 import fuse8.torch as f8
-import pytest
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
 SAMPLES = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)

@@ -5,11 +5,12 @@ import math
 import os
 from pydoc_data.topics import topics
 
-import fuse8.torch as f8
 import pytest
 import torch
 import transformers
 from torch_support import name_of
+
+import fuse8.torch as f8
 
 MODEL = "distilbert/distilgpt2"
 

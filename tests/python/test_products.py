@@ -1,14 +1,15 @@
 """The arguments of PyTorch's scaled products, checked on the CPU against the rules for CUDA."""
 
-import fuse8.torch as f8
 import pytest
 import torch
 import torch_reference as ref
-from fuse8.torch import _product, _stage
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 from torch_support import E4M3, E5M2, RECIPES, error, needs_cuda, step
+
+import fuse8.torch as f8
+from fuse8.torch import _product, _stage
 
 
 def check_as_on_cuda(function, *args, **kwargs):

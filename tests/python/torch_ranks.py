@@ -10,16 +10,17 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-import fuse8.torch as f8
 import torch
 import torch.distributed as dist
-from fuse8 import _core
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch_support import assert_same, two_blocks, usable
+
+import fuse8.torch as f8
+from fuse8 import _core
 
 
 def reduced_recipe(device):

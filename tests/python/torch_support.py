@@ -3,9 +3,10 @@
 import os
 from typing import NamedTuple
 
-import fuse8.torch as f8
 import pytest
 import torch
+
+import fuse8.torch as f8
 from fuse8 import _core
 from fuse8.torch import _stage
 
