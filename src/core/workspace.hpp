@@ -13,6 +13,9 @@ namespace fuse8 {
 // The side of the square tiles in which both back ends work: the largest block of any scaling.
 inline constexpr int kTile = 128;
 
+// On CUDA, rows of tiles may overlap, and then start at least this far apart.
+inline constexpr int kLeastTileStep = 96;
+
 inline constexpr std::size_t kWorkspaceAlignment = 128;
 
 // The workspace's first aligned byte. Every size below leaves room for the shift.
@@ -31,7 +34,7 @@ constexpr std::size_t partials_bytes(std::int64_t partial_rows, std::int64_t col
 
 // dbias has one row of partial sums for each row of tiles.
 constexpr std::size_t dbias_workspace_bytes(std::int64_t rows, std::int64_t cols) {
-  return partials_bytes(numerics::ceil_div(rows, kTile), cols);
+  return partials_bytes(numerics::ceil_div(rows, kLeastTileStep), cols);
 }
 
 // Norm forward on CUDA passes each row's statistics between blocks in 8 bytes, after a cache line for a

@@ -89,10 +89,17 @@ inline Weights to_weights(const ConstView& gamma, const ConstView& beta, GammaMo
   return {to_in(gamma), to_in(beta), gamma.dtype, mode};
 }
 
-inline TileGrid to_grid(numerics::Extent matrix) {
-  if (matrix.rows == 0 || matrix.cols == 0) return {1, Divisor(1)};
-  return {static_cast<std::uint32_t>(numerics::ceil_div(matrix.rows, kTile)),
-          Divisor(static_cast<std::uint32_t>(numerics::ceil_div(matrix.cols, kTile)))};
+// Overlapping tiles read their shared rows twice, so nothing may be written in place: only FP8 from wider
+// elements is sure not to be. Unaligned kernels have no instructions to spare for it.
+inline int tile_step(const Output& out, DType input, bool is_aligned) {
+  if (!is_aligned || !is_transposed(out) || sink_of(out) != SinkKind::Fp8 || is_fp8(input)) return kTile;
+  return tuning::tile_step(out.columnwise.cols, pitch_of(out.columnwise), 1);
+}
+
+inline TileGrid to_grid(numerics::Extent matrix, int step) {
+  if (matrix.rows == 0 || matrix.cols == 0) return {1, Divisor(1), kTile};
+  return {static_cast<std::uint32_t>(numerics::ceil_div(matrix.rows, step)),
+          Divisor(static_cast<std::uint32_t>(numerics::ceil_div(matrix.cols, kTile))), step};
 }
 
 inline std::int64_t tile_count_of(const TileGrid& grid) {
@@ -104,8 +111,11 @@ inline int shift_bytes(int threads, bool is_aligned) { return is_aligned ? 0 : t
 // The launch of a kernel that stages a transposed tile of `staged_size`-byte elements, or none for 0.
 inline Shape tile_shape(const Queue& queue, const void* kernel, std::int64_t blocks, int staged_size,
                         bool is_aligned) {
-  if (staged_size == 4) allow_all_shared(kernel, queue.card());  // 64 KB is over the default limit.
-  return {blocks, kTileThreads, kTile * kTile * staged_size + shift_bytes(kTileThreads, is_aligned)};
+  const int resident = tuned(Knob::Resident, 0);
+  const int bytes = std::max(kTile * kTile * staged_size + shift_bytes(kTileThreads, is_aligned),
+                             resident > 0 ? 228 * 1024 / (resident + 1) : 0);
+  if (bytes > 2 * kTile * kTile) allow_all_shared(kernel, queue.card());  // Near the default limit.
+  return {blocks, kTileThreads, bytes};
 }
 
 inline int staged_size(const Output& out) { return is_transposed(out) ? size_of(out.columnwise.dtype) : 0; }

@@ -35,7 +35,7 @@ class CudaEngine final : public Engine {
 void reduce_columns(const Queue& queue, ReduceParams params);
 
 // The second step of a dbias, whose partials have one row for each row of tiles.
-void finish_dbias(const Queue& queue, const ColumnSums& dbias, std::int64_t matrix_rows, const float* factor,
+void finish_dbias(const Queue& queue, const ColumnSums& dbias, std::int64_t tile_rows, const float* factor,
                   const Context& context);
 
 }  // namespace fuse8::cuda

@@ -16,6 +16,9 @@ enum class SinkKind : std::uint8_t {
   Block,   // A block scaling, which needs a tile's maxima before it can store.
 };
 
+// Whether one tile gives both halves of a gated gradient. Blocks of scales run across the halves' border.
+constexpr bool takes_both_halves(SinkKind sink) { return sink != SinkKind::Block; }
+
 // The choices that are template parameters. All else is a branch that is uniform over the block.
 struct Variant {
   DType dtype;   // Of the input.
@@ -31,11 +34,15 @@ Kernel<ListParams<kCapacity>> list_kernel(Variant variant);
 Kernel<TransposeParams> transpose_kernel(int element_size, bool aligned);
 
 // What a group of lanes of the rowwise norm kernel holds at once.
-enum class RowHold : std::uint8_t { FourTinyRows, OneShortRow, OneSegment, TwoSegments };
+enum class RowHold : std::uint8_t { FourTinyRows, OneShortRow, ThreeVectors, OneSegment, TwoSegments };
 inline constexpr int kMostRowThreads = 512;
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
+inline constexpr int kMostFewRowThreads = 1024;
+Kernel<NormRowsParams> norm_few_rows_kernel(DType dtype);
 Kernel<NormTilesParams> norm_tiles_kernel(Variant variant);
-Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, Staging staging, bool centered);
+Kernel<NormTilesParams> norm_one_tile_kernel(Variant variant);
+// Null for unaligned rows, unless they are 16-bit and of a usual width.
+Kernel<NormBackwardParams> staged_backward_kernel(Variant variant, Staging staging, bool centered);
 Kernel<NormBackwardParams> general_backward_kernel(Variant variant);
 
 Kernel<ReduceParams> reduce_kernel();

@@ -8,10 +8,23 @@
 
 namespace fuse8::cuda {
 
-enum class Knob { Overlap, EarlyWaves, LeadKb, AheadKb, RowBlock, BackwardThreads, ReduceAcross };
+enum class Knob {
+  Overlap,
+  EarlyWaves,
+  TileOverlap,
+  Resident,
+  RowBlock,
+  FewRows,
+  TwoPassKb,
+  LeadKb,
+  BackwardThreads,
+  BackwardDepth,
+  ReduceAcross
+};
 
-inline constexpr std::array<std::string_view, 7> kKnobNames = {
-    "overlap", "early_waves", "lead_kb", "ahead_kb", "row_block", "backward_threads", "reduce_across"};
+inline constexpr std::array<std::string_view, 11> kKnobNames = {
+    "overlap",     "early_waves", "tile_overlap",     "resident",       "row_block",    "few_rows",
+    "two_pass_kb", "lead_kb",     "backward_threads", "backward_depth", "reduce_across"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

@@ -14,6 +14,7 @@ struct Launch {
   int shared_bytes = 0;
   bool needs_both_partials = false;
   bool sums_in_shared = false;
+  int depth = 0;
 };
 
 struct BackwardPlan : NormPlan {
@@ -26,7 +27,6 @@ struct BackwardPlan : NormPlan {
 constexpr int kVectorBytes = kVec * sizeof(float);
 // The kernels' own static shared memory.
 constexpr int kReservedBytes = 2048;
-constexpr int kStatsBytes = kStagedThreads * sizeof(RowStats);
 
 // Teams of more than a warp need one of the 15 named barriers each; half-warp teams come in pairs.
 int usable_teams(std::int64_t teams, int team_size) {
@@ -35,19 +35,24 @@ int usable_teams(std::int64_t teams, int team_size) {
                                             : teams);
 }
 
-std::optional<Launch> staged_launch(const NormBackward& args, const tuning::BackwardTeam& team,
-                                    const Card& card) {
-  const auto [staging, held, team_size] = team;
-  if (team_size > kStagedThreads) return std::nullopt;
-  const DType dtype = args.x.dtype;
-  const bool narrow = staging == Staging::Narrow;
-  const int stage_bytes = (args.add.present() ? 3 : 2) * kStagedThreads * held * kVec * size_of(dtype);
-  const int shared_bytes = team_size * (narrow ? 1 : held) * kVectorBytes + stage_bytes;
-  if (shared_bytes + kReservedBytes + (narrow ? held : 1) * kStatsBytes > card.shared_bytes)
-    return std::nullopt;
-  const int teams = usable_teams(tuning::backward_teams(team_size, staging), team_size);
-  return Launch{staged_backward_kernel(dtype, staging, args.mu.present()), teams, teams * (narrow ? held : 1),
-                shared_bytes, false};
+std::optional<Launch> staged_launch(const NormBackward& args, bool is_aligned,
+                                    const tuning::BackwardTeam& team, const Card& card) {
+  const Kernel<NormBackwardParams> kernel =
+      staged_backward_kernel({args.x.dtype, is_aligned, SinkKind::Floats}, team.staging, args.mu.present());
+  if (kernel.function == nullptr || team.size > kStagedThreads) return std::nullopt;
+  const StagedBatch batch(args.x.dtype, team.staging, is_aligned);
+  const int teams = usable_teams(tuning::backward_teams(team.size), team.size);
+  const int threads = teams * team.size;
+  const int batch_bytes = threads / batch.lanes * batch.bytes(args.add.present());
+  const int other_bytes = team.size * batch.vectors * kVectorBytes + shift_bytes(threads, is_aligned);
+  const int depth = std::min(tuning::backward_depth(batch_bytes),
+                             (card.shared_bytes - kReservedBytes - other_bytes) / batch_bytes);
+  if (depth < 1) return std::nullopt;
+  return Launch{.kernel = kernel,
+                .teams = teams,
+                .batch_rows = teams * batch.rows,
+                .shared_bytes = other_bytes + depth * batch_bytes,
+                .depth = depth};
 }
 
 Launch general_launch(const NormBackward& args, bool is_aligned, int team_size, const Card& card) {
@@ -74,7 +79,8 @@ std::unique_ptr<NormPlan> CudaEngine::plan(const NormBackward& args, int sm_budg
   plan->aligned = plan->unaligned = general_launch(args, false, plan->team.size, gpu);
   if (args.dz.dtype == args.x.dtype && (!args.add.present() || args.add.dtype == args.x.dtype)) {
     plan->aligned =
-        staged_launch(args, plan->team, gpu).value_or(general_launch(args, true, plan->team.size, gpu));
+        staged_launch(args, true, plan->team, gpu).value_or(general_launch(args, true, plan->team.size, gpu));
+    plan->unaligned = staged_launch(args, false, plan->team, gpu).value_or(plan->unaligned);
   }
   allow_all_shared(plan->aligned.kernel.function, gpu);
   allow_all_shared(plan->unaligned.kernel.function, gpu);
@@ -106,6 +112,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
                             .x_dtype = args.x.dtype,
                             .dz_dtype = args.dz.dtype,
                             .add_dtype = args.add.dtype,
+                            .depth = launch.depth,
                             .sums_in_shared = launch.sums_in_shared,
                             .noop = context.noop};
   ReduceParams sums{.accumulate = args.accumulate, .rows = blocks, .cols = args.x.cols, .noop = context.noop};

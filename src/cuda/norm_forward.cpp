@@ -1,5 +1,4 @@
-// Plans and launches norm forward: the row kernel where it can write the output, and otherwise the lookahead
-// kernel.
+// Plans and launches norm forward.
 #include <limits>
 #include <optional>
 
@@ -9,8 +8,10 @@
 namespace fuse8::cuda {
 namespace {
 
-// One way to run the call. The lookahead kernel can serve any; the row kernel is faster where it applies.
+// The kernels that could run the call. The tile kernel can serve any; the row kernel is faster where it
+// applies.
 struct Choice {
+  bool aligned = false;
   std::optional<tuning::RowLaunch> rows;
   Kernel<NormRowsParams> rows_kernel;
   Kernel<NormTilesParams> tiles_kernel;
@@ -20,17 +21,19 @@ struct Choice {
 struct ForwardPlan : NormPlan {
   Choice aligned;
   Choice unaligned;
-  std::int64_t lead = 0;
-  std::int64_t ahead = 0;
 };
+
+bool fits_one_tile(const NormForward& args) { return args.x.cols <= kTile; }
 
 Choice choose(const NormForward& args, bool is_aligned, int sm_budget) {
   const Variant variant{args.x.dtype, is_aligned, sink_of(args.z)};
-  Choice choice{.tiles_kernel = norm_tiles_kernel(variant)};
+  const Card& gpu = card(args.x.device);
+  Choice choice{
+      .aligned = is_aligned,
+      .tiles_kernel = fits_one_tile(args) ? norm_one_tile_kernel(variant) : norm_tiles_kernel(variant)};
   // The row kernel has no loop over rows, which would cost it a fifth of its speed, so its grid cannot be
   // capped.
-  const bool capped = sm_budget > 0 && sm_budget < card(args.x.device).sm_count;
-  if (capped || args.z.columnwise.present() || variant.sink == SinkKind::Block) return choice;
+  if (sm_budget > 0 && sm_budget < gpu.sm_count) return choice;
   choice.rows = tuning::row_launch(args.x.cols, is_aligned && size_of(args.x.dtype) == 2);
   if (choice.rows) choice.rows_kernel = norm_rows_kernel(variant, choice.rows->hold);
   return choice;
@@ -56,52 +59,109 @@ SinkFormat norm_format(const NormForward& args) {
   return format;
 }
 
-void launch_rows(Kernel<NormRowsParams> kernel, tuning::RowLaunch launch, bool is_aligned,
-                 const NormForward& args, const NormOptions& options, const Context& context) {
+std::int64_t row_bytes(const NormForward& args) { return args.x.cols * size_of(args.x.dtype); }
+
+ConstView normalized_input(const NormForward& args) {
+  return args.sum.present() ? ConstView(args.sum) : args.x;
+}
+
+NormRowsParams to_rows(const NormForward& args, const NormOptions& options, Start start) {
+  return {.stats = to_stats(args, options.epsilon),
+          .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
+          .format = norm_format(args),
+          .target = to_target(args.z, {args.x.rows, args.x.cols}),
+          .read_again = !has_data(args.z),
+          .start = start};
+}
+
+void launch_rows(const Choice& choice, const tuning::RowLaunch& launch, const NormForward& args,
+                 const NormOptions& options, const Context& context) {
   const Queue queue(args.x.device, context);
+  if (choice.aligned && args.z.rowwise.present() && !args.sum.present() &&
+      tuning::few_rows(args.x.rows, args.x.cols, queue.card().sm_count)) {
+    const auto threads = static_cast<int>(numerics::round_up(args.x.cols / kVec, 32));
+    queue.launch(norm_few_rows_kernel(args.x.dtype), {args.x.rows, threads},
+                 to_rows(args, options, queue.start(1, 2)));
+    return;
+  }
   const auto [hold, lanes, rows] = launch;
   const std::int64_t blocks =
       numerics::ceil_div(args.x.rows, hold == RowHold::FourTinyRows ? 4 * rows : rows);
-  const NormRowsParams params{.stats = to_stats(args, options.epsilon),
-                              .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
-                              .format = norm_format(args),
-                              .target = to_target(args.z, {args.x.rows, args.x.cols}),
-                              .read_again = !has_data(args.z),
-                              .start = queue.start(blocks, 1024 / (lanes * rows))};
-
-  queue.launch(kernel, {blocks, lanes, shift_bytes(lanes * rows, is_aligned), rows}, params);
+  queue.launch(choice.rows_kernel, {blocks, lanes, shift_bytes(lanes * rows, choice.aligned), rows},
+               to_rows(args, options, queue.start(blocks, 1024 / (lanes * rows))));
 }
 
-void launch_tiles(Kernel<NormTilesParams> kernel, const ForwardPlan& plan, bool is_aligned,
-                  const NormForward& args, const NormOptions& options, const Context& context) {
-  const Queue queue(args.x.device, context);
-  auto* const words = workspace_start<std::uint64_t>(context.workspace);
-  auto* const published = reinterpret_cast<RowStats*>(words + kTicketWords);
-  const std::int64_t word_count = kTicketWords + args.x.rows;
-  // A kernel, since unlike a memset it lets the next one start early.
-  queue.launch(fill_ones_kernel(), {numerics::ceil_div(word_count, 1024), 256}, {words, word_count});
-
+NormTilesParams to_tiles(const NormForward& args, const NormOptions& options, int step) {
   const numerics::Extent matrix{args.x.rows, args.x.cols};
-  const TileGrid grid = to_grid(matrix);
+  return {.stats = to_stats(args, options.epsilon),
+          .tiles = {.source = {.x = to_in(normalized_input(args)),
+                               .dtype = args.x.dtype,
+                               .weights = to_weights(args.gamma, args.beta, options.gamma_mode)},
+                    .format = norm_format(args),
+                    .target = to_target(args.z, matrix),
+                    .grid = to_grid(matrix, step)}};
+}
+
+void launch_one_tile(const Choice& choice, const NormForward& args, const NormOptions& options,
+                     const Context& context) {
+  const Queue queue(args.x.device, context);
+  NormTilesParams params = to_tiles(args, options, kTile);
+  const std::int64_t tiles = params.tiles.grid.down;
+  params.tiles.start = queue.start(tiles, 2);
+  queue.launch(choice.tiles_kernel,
+               tile_shape(queue, choice.tiles_kernel.function, tiles, staged_size(args.z), choice.aligned),
+               params);
+}
+
+// As many slots as take an item's segments in one round, if `room` bytes hold them. Returns their bytes.
+int choose_slots(NormTilesParams& params, bool is_aligned, int room) {
+  const StatsParams& stats = params.stats;
+  const bool wide = stats.cols > ShortRow::kCols;
+  const int groups = kTileThreads / (wide ? Segment::kLanes : ShortRow::kLanes);
+  const int slot_bytes =
+      groups * (stats.residual.data != nullptr ? 2 : 1) *
+      staged_bytes(wide ? Segment::kCols : ShortRow::kCols, size_of(stats.dtype), is_aligned);
+  const std::int64_t segments =
+      numerics::ceil_div(params.tiles.grid.step, params.tiles.grid.across.value) * stats.segments.value;
+  params.slots = static_cast<int>(std::clamp<std::int64_t>(numerics::ceil_div(segments, groups), 1,
+                                                           std::clamp(room / slot_bytes, 1, kMostSlots)));
+  return params.slots * slot_bytes;
+}
+
+void launch_lookahead(const Choice& choice, const NormForward& args, const NormOptions& options,
+                      const Context& context) {
+  const Queue queue(args.x.device, context);
+  NormTilesParams params = to_tiles(args, options, tile_step(args.z, args.x.dtype, choice.aligned));
+  auto* const words = workspace_start<std::uint64_t>(context.workspace);
+  params.ticket = reinterpret_cast<std::uint32_t*>(words);
+  params.tiles.source.published = params.published = reinterpret_cast<RowStats*>(words + kTicketWords);
+
+  // A tile waits for statistics from anywhere in the rows that it covers, which must all have earlier
+  // tickets.
+  const TileGrid& grid = params.tiles.grid;
   const std::int64_t tiles = tile_count_of(grid);
-  // All the blocks start at once, so all of them prefetch.
-  const NormTilesParams params{
-      .stats = to_stats(args, options.epsilon),
-      .tiles = {.source = {.x = to_in(args.sum.present() ? ConstView(args.sum) : args.x),
-                           .dtype = args.x.dtype,
-                           .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
-                           .published = published},
-                .format = norm_format(args),
-                .target = to_target(args.z, matrix),
-                .grid = grid,
-                .start = queue.start(1, 2 * kLookaheadBlocks)},
-      .published = published,
-      .ticket = reinterpret_cast<std::uint32_t*>(words),
-      .ahead = static_cast<std::uint32_t>(plan.ahead),
-      .lead = static_cast<std::uint32_t>(std::min(plan.lead, tiles))};
-  const std::int64_t blocks =
-      std::min(tiles + params.lead, std::int64_t{kLookaheadBlocks} * queue.card().sm_count);
-  queue.launch(kernel, tile_shape(queue, kernel.function, blocks, staged_size(args.z), is_aligned), params);
+  const std::int64_t least_lead = std::int64_t{grid.across.value} * (grid.step == kTile ? 1 : 2);
+  const std::int64_t tile_bytes = std::int64_t{grid.step} * kTile * size_of(args.x.dtype);
+  params.lead =
+      static_cast<std::uint32_t>(std::min(std::max(least_lead, tuning::lead_bytes() / tile_bytes), tiles));
+  params.tiles.source.read_again = grid.step != kTile;
+
+  const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);
+  const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);
+  params.tiles.start = queue.start(1, 2);
+
+  // What the kernel declares itself: a block scaling's maxima, and the moments.
+  const int static_bytes = (sink_of(args.z) == SinkKind::Block ? 25 : 4) * 1024;
+  params.first_slot = kTile * kTile * staged_size(args.z);
+  int shared_bytes = params.first_slot + shift_bytes(kTileThreads, choice.aligned);
+  shared_bytes +=
+      choose_slots(params, choice.aligned, queue.card().shared_bytes / per_sm - static_bytes - shared_bytes);
+  allow_all_shared(choice.tiles_kernel.function, queue.card());
+
+  // A kernel, since unlike a memset it lets the next one start early.
+  const std::int64_t word_count = kTicketWords + args.x.rows;
+  queue.launch(fill_ones_kernel(), {numerics::ceil_div(word_count, 1024), 256}, {words, word_count});
+  queue.launch(choice.tiles_kernel, {blocks, kTileThreads, shared_bytes}, params);
 }
 
 }  // namespace
@@ -110,11 +170,6 @@ std::unique_ptr<NormPlan> CudaEngine::plan(const NormForward& args, int sm_budge
   auto plan = std::make_unique<ForwardPlan>();
   plan->aligned = choose(args, true, sm_budget);
   plan->unaligned = choose(args, false, sm_budget);
-  // A tile waits for statistics from anywhere in its row of tiles, which must all have earlier tickets.
-  const std::int64_t tile_bytes =
-      std::int64_t{kTile} * kTile * size_of(args.x.dtype) * (args.sum.present() ? 2 : 1);
-  plan->lead = std::max(numerics::ceil_div(args.x.cols, kTile), tuning::lead_bytes() / tile_bytes);
-  plan->ahead = tuning::ahead_bytes(args.x.cols) / tile_bytes;
   return plan;
 }
 
@@ -128,10 +183,20 @@ void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormO
   const bool is_aligned =
       all_aligned(args.x, args.gamma, args.beta, args.residual, args.sum) && aligned(args.z);
   const Choice& choice = is_aligned ? forward.aligned : forward.unaligned;
-  if (choice.rows && args.x.rows <= std::numeric_limits<std::int32_t>::max()) {
-    launch_rows(choice.rows_kernel, *choice.rows, is_aligned, args, options, context);
+  const bool by_rows = choice.rows && args.x.rows <= std::numeric_limits<std::int32_t>::max();
+  if (by_rows && !args.z.columnwise.present() && sink_of(args.z) != SinkKind::Block) {
+    launch_rows(choice, *choice.rows, args, options, context);
+  } else if (fits_one_tile(args)) {
+    launch_one_tile(choice, args, options, context);
+  } else if (by_rows && (!is_aligned || args.x.rows * row_bytes(args) <= tuning::two_pass_bytes())) {
+    NormForward statistics = args;
+    statistics.z = {};
+    launch_rows(choice, *choice.rows, statistics, options, context);
+    quantize(
+        Normalized{normalized_input(args), args.gamma, args.beta, args.mu, args.rsigma, options.gamma_mode},
+        args.z, {}, context);
   } else {
-    launch_tiles(choice.tiles_kernel, forward, is_aligned, args, options, context);
+    launch_lookahead(choice, args, options, context);
   }
 }
 

@@ -87,6 +87,7 @@ struct SinkTarget {
 struct TileGrid {
   std::uint32_t down;
   Divisor across;
+  int step;  // Rows from one tile to the next below: fewer than kTile if they overlap (device/stage.cuh).
   bool backwards;    // Start where the previous pass over the same input ended, which is still in L2.
   bool pair_halves;  // Alternate between the left and right half, which read the same inputs.
 };
@@ -130,6 +131,7 @@ struct ListParams {
     const char* x;
     std::int64_t pitch;
     SinkTarget target;
+    int step;  // As in TileGrid.
   };
   DType dtype;
   SinkFormat format;
@@ -169,7 +171,8 @@ struct Geometry {
 };
 using TinyRow = Geometry<16, 1>;
 using ShortRow = Geometry<16, 4>;
-using Segment = Geometry<32, 4>;  // All wider rows.
+using Segment = Geometry<32, 4>;       // All wider rows.
+using ShortSegment = Geometry<32, 3>;  // A Segment less a vector of zeros, so it gives the same bits.
 
 struct StatsParams {
   In x;
@@ -191,18 +194,28 @@ struct NormRowsParams {
   SinkFormat format;
   SinkTarget target;
   bool read_again;
+
   Start start;
 };
 
-inline constexpr int kLookaheadBlocks = 2;  // For each SM.
+// The bytes of shared memory that `cols` elements pass through. Unaligned ones need room for their shift.
+constexpr int staged_bytes(int cols, int element_size, bool aligned) {
+  return cols * element_size + (aligned ? 0 : 16);
+}
+
+// For each SM. Unless rows are aligned and 16-bit, two would be short of registers, L1 and L2 alike.
+constexpr int lookahead_blocks(bool packed) { return packed ? 2 : 1; }
+inline constexpr int kMostSlots = 4;
 
 struct NormTilesParams {
   StatsParams stats;
   TileParams tiles;
   RowStats* published;
   std::uint32_t* ticket;  // Starts at all ones, like `published`.
-  std::uint32_t ahead;    // Items by which a prefetch runs ahead of the statistics; 0 for none.
-  std::uint32_t lead;     // Tiles by which the statistics run ahead; at least a tile row less one.
+  int slots;              // Pieces that each group of lanes has on their way at once.
+  int first_slot;         // Their place in dynamic shared memory, after the stage.
+
+  std::uint32_t lead;  // Tiles by which the statistics run ahead; at least a tile row less one.
 };
 
 inline constexpr int kStagedThreads = 512;
@@ -217,6 +230,26 @@ constexpr int staged_vectors(DType dtype, Staging staging) {
   if (staging == Staging::Wide) return dtype == DType::F32 ? 4 : 5;
   return dtype == DType::F32 ? 2 : 4;
 }
+
+// What a warp, or for narrow rows half of one, has in shared memory of one batch: x, dz and add of each row,
+// after a cache line for the statistics.
+struct StagedBatch {
+  int lanes;
+  int rows;
+  int vectors;  // For each lane, in each row.
+  int run_bytes;
+
+  constexpr StagedBatch(DType dtype, Staging staging, bool aligned)
+      : lanes(staging == Staging::Narrow ? 16 : 32),
+        rows(staging == Staging::Narrow ? staged_vectors(dtype, staging) : 1),
+        vectors(staged_vectors(dtype, staging) / rows),
+        run_bytes(staged_bytes(lanes * vectors * kVec, size_of(dtype), aligned)) {}
+
+  [[nodiscard]] constexpr int offset(int matrix, int row = 0) const {
+    return 128 + (matrix * rows + row) * run_bytes;
+  }
+  [[nodiscard]] constexpr int bytes(bool has_add) const { return offset(has_add ? 3 : 2); }
+};
 
 struct NormBackwardParams {
   In x;
@@ -234,6 +267,7 @@ struct NormBackwardParams {
   DType x_dtype;
   DType dz_dtype;
   DType add_dtype;
+  int depth;  // Staged kernel: the batches that shared memory holds, 1 or 2.
 
   bool sums_in_shared;  // General kernel: otherwise it has one team, which adds into `partials`.
   const float* noop;

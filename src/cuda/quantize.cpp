@@ -44,28 +44,36 @@ bool describe(const Dequantized& s, SourceParams& out) {
   return aligned(s.data);
 }
 
+// Returns the number of rows of tiles.
 template <class SourceType>
-void launch_tiles(const Queue& queue, const SourceType& source, const Output& out, float* partials) {
+std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Output& out, float* partials) {
   const Source whole = source;
-  const numerics::Extent matrix = extent_of(whole);
+  const ConstView& input = leading_view(whole);
+  constexpr bool kTwoHalves = std::is_same_v<SourceType, GatedGrad>;
+  const bool both_halves = kTwoHalves && takes_both_halves(sink_of(out));
+  const numerics::Extent matrix = both_halves ? numerics::Extent{input.rows, input.cols} : extent_of(whole);
 
-  TileParams params{.source = {.dtype = leading_view(whole).dtype,
-                               .read_again = !has_data(out) || std::is_same_v<SourceType, GatedGrad>},
+  SourceParams inputs{.dtype = input.dtype};
+  const bool is_aligned = describe(source, inputs) && aligned(out);
+  // Column sums are grouped by tile, so their tiles must not depend on any pointer.
+  const bool could_be_aligned = partials != nullptr ? input.cols % kVec == 0 : is_aligned;
+  TileGrid grid = to_grid(matrix, tile_step(out, input.dtype, could_be_aligned));
+  grid.pair_halves = kTwoHalves && !both_halves;
+  grid.backwards = out.scaling == Scaling::FromAmax;
+  inputs.read_again = !has_data(out) || grid.pair_halves || grid.step != kTile;
+  TileParams params{.source = inputs,
                     .format = to_format(out, scale_cap_dtype(whole)),
                     .target = to_target(out, matrix),
-                    .grid = to_grid(matrix),
+                    .grid = grid,
                     .partials = partials,
-                    .start = queue.start(tile_count_of(to_grid(matrix)), 4)};
+                    .start = queue.start(tile_count_of(grid), both_halves ? 2 : 3)};
   params.format.intermediate = intermediate_dtype(whole, out.scaling);
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
-  params.grid.pair_halves = std::is_same_v<SourceType, GatedGrad>;
-  params.grid.backwards = out.scaling == Scaling::FromAmax;
-  const bool is_aligned = describe(source, params.source) && aligned(out);
-  const auto kernel = tile_kernel<SourceType>({params.source.dtype, is_aligned, sink_of(out)});
 
-  queue.launch(kernel,
-               tile_shape(queue, kernel.function, tile_count_of(params.grid), staged_size(out), is_aligned),
-               params);
+  const auto kernel = tile_kernel<SourceType>({params.source.dtype, is_aligned, sink_of(out)});
+  const int staged = (both_halves ? 2 : 1) * staged_size(out);
+  queue.launch(kernel, tile_shape(queue, kernel.function, tile_count_of(grid), staged, is_aligned), params);
+  return matrix.rows > 0 ? grid.down : 0;
 }
 
 // Calls `visit` with each matrix of a source whose value depends on nothing but the elements at its place.
@@ -129,9 +137,9 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
   int staged = 0;
   for (std::size_t k = 0; k < inputs.size(); ++k) {
     const ConstView& x = inputs[k];
-    const TileGrid grid = to_grid({x.rows, x.cols});
+    const TileGrid grid = to_grid({x.rows, x.cols}, tile_step(outputs[k], x.dtype, aligned(x)));
     params.tensors[k] = {static_cast<const char*>(x.data), pitch_of(x),
-                         to_target(outputs[k], {x.rows, x.cols})};
+                         to_target(outputs[k], {x.rows, x.cols}), grid.step};
     // An empty tensor has one tile, however wide it is.
     params.first_tile[k + 1] = params.first_tile[k] + grid.down * grid.across.value;
     all_are_aligned = all_are_aligned && (x.rows == 0 || (aligned(x) && aligned(outputs[k])));
@@ -153,10 +161,9 @@ void CudaEngine::quantize(const Source& source, const Output& out, const ColumnS
   std::visit(
       [&](const auto& s) {
         if (partials == nullptr && launch_flat(queue, s, out)) return;
-        launch_tiles(queue, s, out, partials);
+        finish_dbias(queue, dbias, launch_tiles(queue, s, out, partials), nullptr, context);
       },
       source);
-  finish_dbias(queue, dbias, leading_view(source).rows, nullptr, context);
 }
 
 void CudaEngine::quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,

@@ -12,14 +12,14 @@ void reduce_columns(const Queue& queue, ReduceParams params) {
   queue.launch(reduce_kernel(), {groups * params.plane_count, kReduceThreads}, params);
 }
 
-void finish_dbias(const Queue& queue, const ColumnSums& dbias, std::int64_t matrix_rows, const float* factor,
+void finish_dbias(const Queue& queue, const ColumnSums& dbias, std::int64_t tile_rows, const float* factor,
                   const Context& context) {
   if (!dbias.out.present()) return;
   reduce_columns(queue,
                  {.planes = {{workspace_start<float>(context.workspace), dbias.out.data, dbias.out.dtype}},
                   .plane_count = 1,
                   .accumulate = dbias.accumulate,
-                  .rows = numerics::ceil_div(matrix_rows, kTile),
+                  .rows = tile_rows,
                   .cols = dbias.out.cols,
                   .factor = factor,
                   .noop = context.noop});

@@ -6,6 +6,7 @@ namespace fuse8::cuda {
 void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const View& out,
                            const ColumnSums& dbias, const Context& context) const {
   const Queue queue(x.device, context);
+  const TileGrid grid = to_grid({x.rows, x.cols}, tuning::tile_step(x.rows, pitch_of(out), size_of(x.dtype)));
   if (x.rows > 0 && x.cols > 0) {
     const TransposeParams params{
         .x = to_in(x),
@@ -13,16 +14,16 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .rows = x.rows,
         .cols = x.cols,
         .dtype = x.dtype,
-        .grid = to_grid({x.rows, x.cols}),
+        .grid = grid,
         .partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr,
-        .start = queue.start(tile_count_of(to_grid({x.rows, x.cols})), 4)};
+        .start = queue.start(tile_count_of(grid), 4)};
     const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
 
     queue.launch(kernel,
                  tile_shape(queue, kernel.function, tile_count_of(params.grid), size_of(x.dtype), true),
                  params);
   }
-  finish_dbias(queue, dbias, x.rows, scale_inv, context);
+  finish_dbias(queue, dbias, x.rows > 0 ? grid.down : 0, scale_inv, context);
 }
 
 void CudaEngine::swap_first_dims(const ConstView& x, std::int64_t first, std::int64_t second, const View& out,

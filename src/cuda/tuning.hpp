@@ -16,6 +16,12 @@ inline std::uint32_t early_blocks(std::int64_t blocks, int resident) {
   return blocks <= std::int64_t{tuned(Knob::EarlyWaves, 2)} * resident ? resident / 2 : 0;
 }
 
+// The rows from one tile to the next below, for transposed data of this pitch and element size.
+inline int tile_step(std::int64_t rows, std::int64_t pitch, int size) {
+  const bool overlap = tuned(Knob::TileOverlap, true) && rows > kTile && pitch % 32 != 0;
+  return overlap ? kTile - 32 / size : kTile;
+}
+
 // ---- Norm forward
 
 struct RowLaunch {
@@ -29,6 +35,7 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
   const int threads = static_cast<int>(std::bit_floor(std::clamp(tuned(Knob::RowBlock, 128U), 32U, 512U)));
   if (cols <= TinyRow::kCols) return RowLaunch{RowHold::FourTinyRows, 16, threads / 16};
   if (cols <= ShortRow::kCols) return RowLaunch{RowHold::OneShortRow, 16, threads / 16};
+  if (cols <= ShortSegment::kCols) return RowLaunch{RowHold::ThreeVectors, 32, threads / 32};
   const std::int64_t segments = numerics::ceil_div(cols, Segment::kCols);
   // Two segments for a warp score about 0.15 less than one, so they are only for rows that need them.
   const bool two = packed && 32 * segments > kMostRowThreads;
@@ -38,15 +45,19 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
                    std::max(threads / static_cast<int>(lanes), 1)};
 }
 
+// Whether a thread for each vector is quicker: for as long as all the rows are on the card at once.
+inline bool few_rows(std::int64_t rows, std::int64_t cols, int sm_count) {
+  return cols > ShortRow::kCols && cols <= std::int64_t{kMostFewRowThreads} * kVec &&
+         rows <= tuned(Knob::FewRows, sm_count);
+}
+
+// Up to here the input stays in L2, and statistics and tiles in two launches beat the lookahead kernel, whose
+// lead would be most of its work: 0.68 against 0.55 at 8 MB, and 0.68 against 0.77 at 32 MB.
+inline std::int64_t two_pass_bytes() { return tuned<std::int64_t>(Knob::TwoPassKb, 20480) * 1024; }
+
 // How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
 // leave L2 before their tiles read them.
-inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 8192) * 1024; }
-
-// How far a prefetch runs ahead of the statistics. It gains 0.04, except on the narrowest rows, where it
-// costs more instructions than it saves in waiting.
-inline std::int64_t ahead_bytes(std::int64_t cols) {
-  return tuned<std::int64_t>(Knob::AheadKb, cols > ShortRow::kCols ? 8192 : 0) * 1024;
-}
+inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 7168) * 1024; }
 
 // ---- Norm backward
 
@@ -68,11 +79,13 @@ inline BackwardTeam backward_team(std::int64_t cols, DType dtype) {
 }
 
 // About 384 threads keep memory busy, and leave registers for the reduction kernel to start beside them.
-inline int backward_teams(int team_size, Staging staging) {
-  const int threads = tuned(Knob::BackwardThreads, staging == Staging::Narrow ? kStagedThreads : 384);
+inline int backward_teams(int team_size) {
+  const int threads = tuned(Knob::BackwardThreads, 384);
   return std::clamp((threads + team_size / 2) / team_size, team_size == 16 ? 2 : 1,
                     kStagedThreads / team_size);
 }
+
+inline int backward_depth(int /*batch_bytes*/) { return std::clamp(tuned(Knob::BackwardDepth, 1), 1, 2); }
 
 // ---- The column reduction
 

@@ -23,7 +23,7 @@ class BlockSink {
       const numerics::Extent used =
           numerics::used_scales(format.scaling, Direction(d), {target.rows, target.cols});
 #pragma unroll 1
-      for (std::int64_t i = threadIdx.x; i < matrix.rows; i += kTileThreads) {
+      for (std::int64_t i = thread_x(); i < matrix.rows; i += kTileThreads) {
 #pragma unroll 1
         for (std::int64_t j = i < used.rows ? used.cols : 0; j < matrix.cols; ++j)
           scales[i * matrix.cols + j] = 0.0F;
@@ -51,27 +51,22 @@ class BlockSink {
     store4(&memory.maxima[1][patch_y()][patch_x() * kVec + 4], columns_.v + 4);
     BlockAmax::post(max_magnitude(0.0F, columns_));
     __syncthreads();
-    const int direction = threadIdx.x / kTile;
-    if (target_.scale_inv[direction].data != nullptr) scale_line(Direction(direction), threadIdx.x % kTile);
+    const int direction = thread_x() / kTile;
+    if (target_.scale_inv[direction].data != nullptr) scale_line(Direction(direction), thread_x() % kTile);
     __syncthreads();
   }
 
-  // `row(r)` gives the values again. A direction that is left out is computed and dropped, which costs less
-  // than branches.
+  // `row(r)` gives the values again. The directions go one after the other, to spare registers.
   template <class Row>
   __device__ __forceinline__ void store(Row&& row) const {
     const bool mx = numerics::is_mx(format_.scaling);
-    const float* of_rows = &shared().multipliers[0][mx ? patch_x() / 4 : 0][patch_y() * kPatchRows];
-    const float* of_columns = &shared().multipliers[1][mx ? patch_y() / 4 : 0][patch_x() * kVec];
-    const Vec columns = make_vec([&](int k) { return of_columns[k]; });
-    const PatchWriter<kAligned> rowwise(tile_, target_.rowwise, 1);
-    const auto both = [&](auto&& store_columnwise) {
+    // Calls `put(r, codes)` for each row, multiplied by `scale(r, k)`.
+    const auto cast = [&](auto&& scale, auto&& put) {
       const auto as = [&](DType dtype) {
 #pragma unroll
         for (int r = 0; r < kPatchRows; ++r) {
           const Vec x = row(r);
-          rowwise.store(r, scaled_fp8(dtype, x, of_rows[r]));
-          store_columnwise(r, pack<1>(dtype, make_vec([&](int k) { return x[k] * columns[k]; })));
+          put(r, pack<1>(dtype, make_vec([&](int k) { return x[k] * scale(r, k); })));
         }
       };
       if constexpr (kAligned) {
@@ -80,19 +75,30 @@ class BlockSink {
         as(format_.dtype);
       }
     };
-    if (transposed()) {
-      stage::ByteRows bytes;
-      both([&](int r, const Words<2>& codes) { bytes.put(r, r % 4, codes); });
+    const auto cast_into = [&](const Out& out, auto&& scale) {
+      const PatchWriter<kAligned> writer(tile_, out, 1);
+      cast(scale, [&](int r, const Words<2>& codes) { writer.store(r, codes); });
+    };
+    if (target_.rowwise.data != nullptr) {
+      const float* of_rows = &shared().multipliers[0][mx ? patch_x() / 4 : 0][patch_y() * kPatchRows];
+      cast_into(target_.rowwise, [&](int r, int /*k*/) { return of_rows[r]; });
+    }
+    if (target_.columnwise.data == nullptr) return;
+    const float* of_columns = &shared().multipliers[1][mx ? patch_y() / 4 : 0][patch_x() * kVec];
+    const Vec columns = make_vec([&](int k) { return of_columns[k]; });
+    const auto by_column = [&](int /*r*/, int k) { return columns[k]; };
+    if (mx) {
+      cast_into(target_.columnwise, by_column);
     } else {
-      const PatchWriter<kAligned> columnwise(tile_, target_.columnwise, 1);
-      both([&](int r, const Words<2>& codes) { columnwise.store(r, codes); });
+      stage::ByteRows bytes;
+      cast(by_column, [&](int r, const Words<2>& codes) { bytes.put(dynamic_shared(), r, r % 4, codes); });
     }
   }
 
   __device__ __forceinline__ void finish() {
     if (transposed()) {
       __syncthreads();
-      stage::drain(tile_, target_.columnwise, 1);
+      stage::drain(dynamic_shared(), tile_, target_.columnwise, 1);
     }
     BlockAmax::commit(format_, target_);
   }

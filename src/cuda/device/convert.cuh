@@ -12,6 +12,12 @@ struct Vec {
   __device__ __forceinline__ float operator[](int k) const { return v[k]; }
 };
 
+// The same vector of both halves of a matrix.
+struct VecPair {
+  Vec left;
+  Vec right;
+};
+
 // Builds a vector from its elements' indices.
 template <class F>
 __device__ __forceinline__ Vec make_vec(F&& element) {

@@ -111,16 +111,20 @@ __device__ __forceinline__ void prefetch_l2(const char* p, bool wanted = true) {
                "r"(int{wanted}));
 }
 
-// Copies 16 bytes to shared memory without a register, or zeros unless `wanted`.
-__device__ __forceinline__ void copy_async(void* shared, const char* p, bool wanted, CachePolicy policy) {
-  const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(p),
-               "r"(wanted ? 16 : 0), "l"(policy.bits)
+__device__ __forceinline__ std::uint32_t shared_address(const void* p) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(p));
+}
+
+// Copies up to 16 bytes to shared memory without a register, and fills the rest of the 16 with zeros. It
+// takes no cache policy: with one, CUDA 13.0's assembler can emit an illegal instruction.
+__device__ __forceinline__ void copy_async(void* shared, const char* p, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(p),
+               "r"(bytes)
                : "memory");
 }
 __device__ __forceinline__ void copy_async(float* shared, const float* p, bool wanted) {
-  const auto to = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(p), "r"(wanted ? 4 : 0)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)), "l"(p),
+               "r"(wanted ? 4 : 0)
                : "memory");
 }
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -163,11 +167,19 @@ __device__ __forceinline__ int pinned(int value) {
   return value;
 }
 
+// threadIdx.x, read anew each time, for the same reason.
+__device__ __forceinline__ unsigned thread_x() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
 // In blocks of two dimensions too.
-__device__ __forceinline__ unsigned thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+__device__ __forceinline__ unsigned thread_in_block() { return threadIdx.y * blockDim.x + thread_x(); }
 
 __device__ __forceinline__ char* dynamic_shared() {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(128) char memory[];
   return memory;
 }
 

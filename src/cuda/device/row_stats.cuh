@@ -48,6 +48,19 @@ class Merger {
   float squares_ = 0.0F;
 };
 
+// For a row whose segments, at most 16 times `kSteps`, are all at hand.
+template <int kSteps>
+__device__ __forceinline__ Moments merge_segments(const Moments* segments, unsigned count) {
+  const float pivot = segments[0].pivot;
+  Merger merger;
+#pragma unroll
+  for (int n = 0; n < kSteps; ++n) {
+    const unsigned k = n * Merger::kLanes + threadIdx.x % Merger::kLanes;
+    if (k < count) merger.add(pivot, segments[k]);
+  }
+  return merger.total(pivot);
+}
+
 __device__ __forceinline__ RowStats row_stats(const StatsParams& params, const Moments& row) {
   const float shift = row.sum * params.inverse_cols;
   const float variance = numerics::mad(-shift, shift, row.squares * params.inverse_cols);
@@ -71,6 +84,13 @@ class Piece {
     row_ = row;
     col_ = pinned(segment * Shape::kCols + lane() * kVec);
     left_ = wanted ? params.cols - col_ : kNoRow;
+  }
+
+  // For a row that fills the shape exactly, which spares all the checks.
+  __device__ __forceinline__ void locate_whole(std::int64_t row) {
+    row_ = row;
+    col_ = lane() * kVec;
+    left_ = Shape::kCols - col_;
   }
 
   __device__ __forceinline__ int col(int v) const { return col_ + v * Shape::kStep; }
@@ -147,7 +167,7 @@ class Piece {
   }
 
  private:
-  static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % Shape::kLanes); }
+  static __device__ __forceinline__ int lane() { return static_cast<int>(thread_x() % Shape::kLanes); }
 
   std::int64_t row_;
   int col_;

@@ -4,13 +4,12 @@
 //   prepare()         fetches all else that it needs, once, while the first loads are in flight;
 //   specialize(body)  calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside
 //                     the matrix. Run-time choices are made here, so that no branch comes between rows.
-// `kRegisters` is the size of a Fragment, and `kExtraRegisters` what else the source keeps. `kCheap` says
-// that computing twice beats keeping the values.
+// `kRegisters` is the size of a Fragment. `kCheap` says
+// that computing twice beats keeping the values. With `kHalves` at 2, a row is a VecPair.
 #pragma once
 
 #include "cuda/device/tile.cuh"
 #include "cuda/device/weights.cuh"
-#include "numerics/activations.hpp"
 #include "numerics/scales.hpp"
 
 namespace fuse8::cuda {
@@ -28,7 +27,7 @@ class PatchReader {
         dtype_(dtype),
         patch_(tile.patch_in(matrix, element_size<Access>(dtype)) - back),
         cols_(cols),
-        rows_(cols > 0 ? tile.patch_rows() : 0) {}
+        rows_(cols > 0 ? min(tile.patch_rows(), kPatchRows) : 0) {}
 
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll
@@ -61,8 +60,8 @@ class TileSource<Values, Access> {
   static constexpr bool kAligned = Access::kAligned;
   static constexpr bool kCheap = true;
   static constexpr bool kActivation = false;
+  static constexpr int kHalves = 1;
   static constexpr int kRegisters = Access::kRegisters;
-  static constexpr int kExtraRegisters = 0;
 
   __device__ __forceinline__ TileSource(const In& x, DType dtype, bool read_again, const Tile& tile)
       : x_(tile, x, dtype, tile.patch_cols()), tile_(tile), policy_(cache_policy(read_again)) {}
@@ -84,130 +83,6 @@ class TileSource<Values, Access> {
   CachePolicy policy_;
 };
 
-// The four forms of an activation: f(x) or f'(x), times grad, b or both.
-//
-// A gated gradient is an R x 2H matrix like any other, so that every sink serves it. The tiles of its two
-// halves run side by side, and the second finds grad and a in L2.
-template <class Access, bool kHasGrad, bool kHasGate>
-class ActivationSource {
- public:
-  struct Fragment {
-    typename Access::Raw x, grad, b;
-  };
-  static constexpr bool kAligned = Access::kAligned;
-  static constexpr bool kCheap = false;
-  static constexpr bool kActivation = true;
-  static constexpr int kRegisters = Access::kRegisters * (1 + kHasGrad + kHasGate);
-  static constexpr int kExtraRegisters = 8;
-
-  __device__ __forceinline__ ActivationSource(const SourceParams& params, const SinkTarget& target,
-                                              const Tile& tile)
-      : params_(params),
-        tile_(tile),
-        policy_(cache_policy(params.read_again)),
-        left_(kTwoHalves ? static_cast<int>(max(min(target.cols / 2 - tile.patch_col(), std::int64_t{kVec}),
-                                                std::int64_t{0}))
-                         : kVec),
-        rewind_(kTwoHalves ? target.cols / 2 * element_size<Access>(params.dtype) : 0),
-        x_(tile, params.x, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
-        grad_(tile, params.grad, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
-        b_(tile, params.b, params.dtype, min(tile.patch_cols(), left_)) {}
-
-  __device__ __forceinline__ void prefetch() const {
-    x_.prefetch();
-    if constexpr (kHasGrad) grad_.prefetch();
-    if constexpr (kHasGate) b_.prefetch();
-  }
-
-  __device__ __forceinline__ Fragment load(int r) const {
-    const int split = left_ == 0 ? kVec : left_;
-    Fragment out{};
-    out.x = x_.load(r, policy_, split, rewind_);
-    if constexpr (kHasGrad) out.grad = grad_.load(r, policy_, split, rewind_);
-    if constexpr (kHasGate) out.b = b_.load(r, policy_);
-    return out;
-  }
-
-  __device__ __forceinline__ void prepare() {}
-
-  template <class Body>
-  __device__ __forceinline__ void specialize(Body&& body) const {
-    const auto with_left = [&](int left) {
-      if constexpr (kAligned) {
-        numerics::visit_activation(params_.f, [&](auto f) {
-          body([&](int r, const Fragment& raw) {
-            return times_factors(r, activate(f, x_.decode(raw.x), left), raw, left);
-          });
-        });
-      } else {
-        // The rest of an unaligned row is long, so one copy of it is worth a branch for each row.
-        body([&](int r, const Fragment& raw) {
-          const Vec x = x_.decode(raw.x);
-          Vec out;
-          numerics::visit_activation(
-              params_.f, [&](auto f) { out = left == 0 ? activate(f, x, 0) : activate(f, x, left); });
-          return times_factors(r, out, raw, left);
-        });
-      }
-    };
-    if constexpr (kTwoHalves && kAligned) {
-      left_ > 0 ? with_left(kVec) : with_left(0);
-    } else {
-      with_left(kTwoHalves ? left_ : kVec);
-    }
-  }
-
- private:
-  static constexpr bool kTwoHalves = kHasGrad && kHasGate;
-
-  template <class F>
-  static __device__ __forceinline__ Vec activate(F f, const Vec& x, int left) {
-    return make_vec([&](int k) {
-      const float value = f.value(x[k]);
-      const float slope = f.slope(x[k]);
-      return kHasGrad && k < left ? slope : value;
-    });
-  }
-
-  __device__ __forceinline__ Vec times_factors(int r, Vec out, const Fragment& raw, int left) const {
-    if constexpr (kHasGrad) {
-      const Vec grad = grad_.decode(raw.grad);
-      out = make_vec([&](int k) { return out[k] * grad[k]; });
-    }
-    if constexpr (kHasGate) {
-      const Vec b = b_.decode(raw.b);
-      out = make_vec([&](int k) { return k < left ? out[k] * b[k] : out[k]; });
-    }
-    return kHasGrad || kHasGate ? out : tile_.clipped(r, out);
-  }
-
-  const SourceParams& params_;
-  const Tile& tile_;
-  CachePolicy policy_;
-  int left_;  // Elements of this thread's vector that lie in the left half.
-  std::int64_t rewind_;
-  PatchReader<Access> x_;
-  PatchReader<Access> grad_;
-  PatchReader<Access> b_;
-};
-
-template <class Access>
-class TileSource<Activated, Access> : public ActivationSource<Access, false, false> {
-  using ActivationSource<Access, false, false>::ActivationSource;
-};
-template <class Access>
-class TileSource<ActivationGrad, Access> : public ActivationSource<Access, true, false> {
-  using ActivationSource<Access, true, false>::ActivationSource;
-};
-template <class Access>
-class TileSource<Gated, Access> : public ActivationSource<Access, false, true> {
-  using ActivationSource<Access, false, true>::ActivationSource;
-};
-template <class Access>
-class TileSource<GatedGrad, Access> : public ActivationSource<Access, true, true> {
-  using ActivationSource<Access, true, true>::ActivationSource;
-};
-
 // Lane r of a patch row fetches the statistics of row r, and hands them round by shuffles.
 template <class Access>
 class TileSource<Normalized, Access> : public TileSource<Values, Access> {
@@ -215,7 +90,6 @@ class TileSource<Normalized, Access> : public TileSource<Values, Access> {
 
  public:
   static constexpr bool kCheap = false;
-  static constexpr int kExtraRegisters = 2 * kVec;
 
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& target,
                                         const Tile& tile)
@@ -276,7 +150,6 @@ class TileSource<Dequantized, Access> : public TileSource<Values, Access> {
   };
   static constexpr bool kCheap = false;
   static constexpr int kRegisters = Access::kRegisters + 2;
-  static constexpr int kExtraRegisters = kVec;
 
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& target,
                                         const Tile& tile)

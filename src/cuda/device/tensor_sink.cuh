@@ -25,6 +25,22 @@ __device__ __forceinline__ Words<2> scaled_fp8(DType dtype, const Vec& x, float 
   return pack<1>(dtype, make_vec([&](int k) { return x[k] * scale; }));
 }
 
+// Calls `body(element size, encode)`, where `encode` packs a vector in `dtype`. Only FP8 is scaled.
+template <class Body>
+__device__ __forceinline__ void visit_encoder(DType dtype, float scale, Body&& body) {
+  if (dtype == DType::E4M3) {
+    body(1, [&](const Vec& y) { return scaled_fp8(DType::E4M3, y, scale); });
+  } else if (dtype == DType::BF16) {
+    body(2, [](const Vec& y) { return pack<2>(DType::BF16, y); });
+  } else if (dtype == DType::E5M2) {
+    body(1, [&](const Vec& y) { return scaled_fp8(DType::E5M2, y, scale); });
+  } else if (dtype == DType::F16) {
+    body(2, [](const Vec& y) { return pack<2>(DType::F16, y); });
+  } else {
+    body(4, [](const Vec& y) { return pack<4>(DType::F32, y); });
+  }
+}
+
 // Stores a thread's patch untransposed, or nothing if the matrix is left out.
 template <bool kAligned>
 class PatchWriter {
@@ -33,12 +49,12 @@ class PatchWriter {
       : out_(out),
         patch_(tile.patch_in(out, size)),
         cols_(tile.patch_cols()),
-        rows_(out.data != nullptr && (!kAligned || cols_ > 0) ? tile.patch_rows() : 0) {}
+        rows_(out.data != nullptr && (!kAligned || cols_ > 0) ? tile.own_patch_rows() : 0) {}
 
   template <int N>
-  __device__ __forceinline__ void store(int r, const Words<N>& row) const {
+  __device__ __forceinline__ void store(int r, const Words<N>& row, std::int64_t offset = 0) const {
     if (!kAligned && out_.data == nullptr) return;
-    store_words<kAligned, kLanesAcross>(patch_ + r * out_.pitch, row,
+    store_words<kAligned, kLanesAcross>(patch_ + r * out_.pitch + offset, row,
                                         r >= rows_ ? kNoRow
                                         : kAligned ? kVec
                                                    : cols_);
@@ -51,12 +67,13 @@ class PatchWriter {
   int rows_;
 };
 
-template <bool kAligned, bool kFp8>
+// With two halves, the target describes the left one, and the right one follows it.
+template <bool kAligned, bool kFp8, int kHalves = 1>
 class TensorSink {
  public:
   // What is written once for each tensor, by the block of its first tile.
   static __device__ __forceinline__ void write_header(const SinkFormat& format, const SinkTarget& target) {
-    if (threadIdx.x == 0) write_scale_inv(target, tensor_scale(format, target));
+    if (thread_x() == 0) write_scale_inv(target, tensor_scale(format, target));
   }
 
   __device__ __forceinline__ TensorSink(const SinkFormat& format, const SinkTarget& target, const Tile& tile)
@@ -67,33 +84,46 @@ class TensorSink {
         scale_(kFp8 ? tensor_scale(format, target) : 1.0F) {}
 
   // `phase` is r % 4, and must be a constant.
-  __device__ __forceinline__ void put(int r, int phase, const Vec& x) {
+  __device__ __forceinline__ void put(int r, int phase, const Vec& x, int half = 0) {
     amax_ = max_magnitude(amax_, x);
     const bool transposed = target_.columnwise.data != nullptr;
+    const std::int64_t offset = half * target_.cols * element_size();
     if constexpr (kFp8) {
       const Words<2> bytes = scaled_fp8(format_.dtype, x, scale_);
-      rowwise_.store(r, bytes);
-      bytes_.put(r, phase, bytes, transposed);
+      rowwise_.store(r, bytes, offset);
+      bytes_[half].put(stage_of(half), r, phase, bytes, transposed);
     } else if (format_.dtype == DType::F32) {
-      rowwise_.store(r, pack<4>(DType::F32, x));
-      if (transposed) stage::put_row(r, pack<4>(DType::F32, x));
+      rowwise_.store(r, pack<4>(DType::F32, x), offset);
+      if (transposed) stage::put_row(stage_of(half), r, pack<4>(DType::F32, x));
     } else {
-      const Words<4> halves = pack<2>(format_.dtype, x);
-      rowwise_.store(r, halves);
-      if (transposed) stage::put_row(r, halves);
+      const Words<4> words = pack<2>(format_.dtype, x);
+      rowwise_.store(r, words, offset);
+      if (transposed) stage::put_row(stage_of(half), r, words);
     }
+  }
+  __device__ __forceinline__ void put(int r, int phase, const VecPair& x) {
+    put(r, phase, x.left, 0);
+    put(r, phase, x.right, 1);
   }
 
   // It has a barrier.
   __device__ __forceinline__ void finish() {
     BlockAmax::post(amax_);
     __syncthreads();
-    if (target_.columnwise.data != nullptr) stage::drain(tile_, target_.columnwise, element_size());
+    const Out& out = target_.columnwise;
+#pragma unroll 1
+    for (int half = 0; half < kHalves && out.data != nullptr; ++half) {
+      stage::drain(stage_of(half), tile_, {out.data + half * target_.cols * out.pitch, out.pitch},
+                   element_size());
+    }
     BlockAmax::commit(format_, target_);
   }
 
  private:
   __device__ __forceinline__ int element_size() const { return kFp8 ? 1 : size_of(format_.dtype); }
+  __device__ __forceinline__ char* stage_of(int half) const {
+    return dynamic_shared() + half * kTile * kTile * element_size();
+  }
 
   const SinkFormat& format_;
   const SinkTarget& target_;
@@ -101,7 +131,7 @@ class TensorSink {
   PatchWriter<kAligned> rowwise_;
   float scale_;
   float amax_ = 0.0F;
-  stage::ByteRows bytes_{};
+  stage::ByteRows bytes_[kHalves]{};
 };
 
 }  // namespace fuse8::cuda

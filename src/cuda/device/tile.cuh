@@ -11,23 +11,25 @@ inline constexpr int kPatchRows = 8;
 inline constexpr int kLanesAcross = kTile / kVec;
 inline constexpr int kTileWarps = kTileThreads / 32;
 
-__device__ __forceinline__ int patch_x() { return static_cast<int>(threadIdx.x % kLanesAcross); }
-__device__ __forceinline__ int patch_y() { return static_cast<int>(threadIdx.x / kLanesAcross); }
+__device__ __forceinline__ int patch_x() { return static_cast<int>(thread_x() % kLanesAcross); }
+__device__ __forceinline__ int patch_y() { return static_cast<int>(thread_x() / kLanesAcross); }
 
 struct Tile {
   std::uint32_t y;  // In tiles.
   std::uint32_t x;
+  int step;  // As in TileGrid.
   int rows;  // Those inside the matrix.
   int cols;
 
-  __device__ __forceinline__ Tile(std::uint32_t down, std::uint32_t across, std::int64_t matrix_rows,
-                                  std::int64_t matrix_cols)
+  __device__ __forceinline__ Tile(std::uint32_t down, std::uint32_t across, int row_step,
+                                  std::int64_t matrix_rows, std::int64_t matrix_cols)
       : y(down),
         x(across),
+        step(row_step),
         rows(static_cast<int>(min(matrix_rows - row0(), std::int64_t{kTile}))),
         cols(static_cast<int>(min(matrix_cols - col0(), std::int64_t{kTile}))) {}
 
-  __device__ __forceinline__ std::int64_t row0() const { return std::int64_t{y} * kTile; }
+  __device__ __forceinline__ std::int64_t row0() const { return std::int64_t{y} * step; }
   __device__ __forceinline__ std::int64_t col0() const { return std::int64_t{x} * kTile; }
   __device__ __forceinline__ bool first() const { return (x | y) == 0; }
   __device__ __forceinline__ bool whole() const { return rows == kTile && cols == kTile; }
@@ -38,6 +40,8 @@ struct Tile {
   __device__ __forceinline__ std::int64_t patch_col() const { return col0() + patch_x() * kVec; }
   __device__ __forceinline__ int patch_cols() const { return cols - patch_x() * kVec; }
   __device__ __forceinline__ int patch_rows() const { return rows - patch_y() * kPatchRows; }
+  // The rows that overlap the tile below are that tile's, except for the transposed output.
+  __device__ __forceinline__ int own_patch_rows() const { return min(rows, step) - patch_y() * kPatchRows; }
   __device__ __forceinline__ int count(int r) const { return r < patch_rows() ? patch_cols() : kNoRow; }
 
   // For a source whose formula does not turn the zeros outside the matrix into zeros.
@@ -57,12 +61,15 @@ __device__ __forceinline__ std::uint32_t tile_count(const TileGrid& grid) {
   return grid.down * grid.across.value;
 }
 
+// Tiles of a block scaling never overlap, and it pays to let the compiler know.
+template <bool kMayOverlap = true>
 __device__ __forceinline__ Tile tile_at(const TileGrid& grid, std::uint32_t index, std::int64_t rows,
                                         std::int64_t cols) {
   if (grid.backwards) index = tile_count(grid) - 1 - index;
   const std::uint32_t y = index / grid.across;
   const std::uint32_t x = index - y * grid.across.value;
-  return {y, grid.pair_halves ? x / 2 + (x % 2) * ((grid.across.value + 1) / 2) : x, rows, cols};
+  return {y, grid.pair_halves ? x / 2 + (x % 2) * ((grid.across.value + 1) / 2) : x,
+          kMayOverlap ? grid.step : kTile, rows, cols};
 }
 
 // Calls `body(index)` for this block's share of `count` work items: one, unless the SM budget caps the grid.

@@ -15,15 +15,14 @@
 
 namespace fuse8::cuda {
 
-template <class Source, SinkKind kSink>
+// Rows are loaded as many at once as fit in `kLoadRegisters`. A block scaling needs 64 anyway.
+template <class Source, SinkKind kSink,
+          int kLoadRegisters = kSink == SinkKind::Block&& Source::kAligned ? 64 : 48>
 class TileEngine {
   static constexpr bool kBlockwise = kSink == SinkKind::Block;
   using Sink = std::conditional_t<kBlockwise, BlockSink<Source::kAligned>,
-                                  TensorSink<Source::kAligned, kSink == SinkKind::Fp8>>;
+                                  TensorSink<Source::kAligned, kSink == SinkKind::Fp8, Source::kHalves>>;
 
-  // Rows loaded at once: as many as fit in 48 registers, or in 64 where a block scaling needs that many
-  // anyway.
-  static constexpr int kLoadRegisters = kBlockwise && Source::kAligned ? 64 : 48;
   static constexpr int kStep = 8 * Source::kRegisters <= kLoadRegisters   ? 8
                                : 4 * Source::kRegisters <= kLoadRegisters ? 4
                                                                           : 2;
@@ -31,13 +30,10 @@ class TileEngine {
   static constexpr bool kKeepsInput = Source::kCheap && Source::kRegisters <= 4;
 
  public:
-  // Blocks for each SM, which caps a thread at 128, 80 or 64 registers.
-  static constexpr int kBlocks = !Source::kAligned ? 2
-                                 : kBlockwise      ? (kKeepsInput ? 3 : 2)
-                                 : kSink == SinkKind::Fp8 && Source::kRegisters <= 4 &&
-                                         kStep * Source::kRegisters + Source::kExtraRegisters <= 32
-                                     ? 4
-                                     : 3;
+  // Blocks for each SM, which caps a thread at 128 or 80 registers. Even a few spilled ones cost 0.03.
+  static constexpr bool kRoomy =
+      kBlockwise ? !kKeepsInput : kSink == SinkKind::Floats && Source::kRegisters > 4;
+  static constexpr int kBlocks = !Source::kAligned || Source::kHalves == 2 || kRoomy ? 2 : 3;
 
   __device__ __forceinline__ TileEngine(Source& source, const Tile& tile, const SinkFormat& format,
                                         const SinkTarget& target)
@@ -52,7 +48,7 @@ class TileEngine {
       Sink::write_header(format_, target_);
     } else {
       load(0);
-      finish(sums);
+      finish(sums, [] {});
     }
     return true;
   }
@@ -63,10 +59,12 @@ class TileEngine {
     for (int i = 0; i < kStep; ++i) raw_[i] = source_.load(first + i);
   }
 
-  template <class Sums>
-  __device__ __forceinline__ void finish(Sums sums) {
+  // `meanwhile` runs once all that the tile needs has been asked for.
+  template <class Sums, class Meanwhile>
+  __device__ __forceinline__ void finish(Sums sums, Meanwhile&& meanwhile) {
     Sink sink(format_, target_, tile_);
     source_.prepare();
+    meanwhile();
     if constexpr (kBlockwise) {
       measure_then_store(sink, sums);
     } else {
@@ -95,11 +93,14 @@ class TileEngine {
     for (int base = 0; base < kPatchRows; base += kUnrolled) {
 #pragma unroll
       for (int step = 0; step < kUnrolled; step += kStep) {
-        each_row(base + step, [&](int i, const Vec& x) {
+        const int next = base + step + kStep;
+        each_row(base + step, [&](int i, const auto& x) {
+          // With so few blocks, a thread's loads must not pause while it computes.
+          if constexpr (Source::kHalves == 2) raw_[i] = source_.load(next + i);
           sums.add(x);
           sink.put(base + step + i, (step + i) % 4, x);
         });
-        if (base + step + kStep < kPatchRows) load(base + step + kStep);
+        if (Source::kHalves == 1 && next < kPatchRows) load(next);
       }
     }
     sums.post();
@@ -108,36 +109,39 @@ class TileEngine {
   template <class Sums>
   __device__ __forceinline__ void measure_then_store(Sink& sink, Sums& sums) {
     Vec kept[kPatchRows];
-    const auto measure = [&](int r, const Vec& x) {
-      sums.add(x);
-      sink.measure(r, x);
-    };
-#pragma unroll
-    for (int step = 0; step < kPatchRows; step += kStep) {
-      each_row(step, [&](int i, const Vec& x) {
-        kept[step + i] = x;
-        if constexpr (kKeepsInput) measure(step + i, x);
-      });
-      if (step + kStep < kPatchRows) load(step + kStep);
-    }
     if constexpr (!kKeepsInput) {
 #pragma unroll
-      for (int r = 0; r < kPatchRows; ++r) measure(r, kept[r]);
+      for (int step = 0; step < kPatchRows; step += kStep) {
+        each_row(step, [&](int i, const Vec& x) { kept[step + i] = x; });
+        if (step + kStep < kPatchRows) load(step + kStep);
+      }
     }
-    sums.post();
-    sink.choose_scales();
-    if constexpr (kKeepsInput) {
-      source_.specialize([&](auto&& values) {
-        sink.store([&](int r) {
-          forget_origin(raw_[r]);
-          return values(r, raw_[r]);
+    // Calls `pass(row)`, where `row(r)` gives the values.
+    const auto with_rows = [&](auto&& pass) {
+      if constexpr (kKeepsInput) {
+        source_.specialize([&](auto&& values) {
+          pass([&](int r) {
+            forget_origin(raw_[r]);
+            return values(r, raw_[r]);
+          });
         });
-      });
-    } else {
-      if (Source::kActivation && format_.intermediate == DType::BF16) round_all<DType::BF16>(kept);
-      if (Source::kActivation && format_.intermediate == DType::F16) round_all<DType::F16>(kept);
-      sink.store([&](int r) { return kept[r]; });
-    }
+      } else {
+        pass([&](int r) { return kept[r]; });
+      }
+    };
+    with_rows([&](auto&& row) {
+      if (sums.wanted()) {
+#pragma unroll
+        for (int r = 0; r < kPatchRows; ++r) sums.add(row(r));
+        sums.post();
+      }
+#pragma unroll
+      for (int r = 0; r < kPatchRows; ++r) sink.measure(r, row(r));
+    });
+    sink.choose_scales();
+    if (Source::kActivation && format_.intermediate == DType::BF16) round_all<DType::BF16>(kept);
+    if (Source::kActivation && format_.intermediate == DType::F16) round_all<DType::F16>(kept);
+    with_rows([&](auto&& row) { sink.store(row); });
   }
 
   template <DType kType>

@@ -15,8 +15,11 @@ __device__ __forceinline__ int owner_of_tile(const ListParams<kCapacity>& params
   return owner;
 }
 
+// The search delays a block's loads, which a fourth block makes up for where registers allow one.
 template <class Source, SinkKind kSink, int kCapacity>
-__global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
+__global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source::kRegisters == 4
+                                                    ? 4
+                                                    : TileEngine<Source, kSink>::kBlocks)
     quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
   admit_successor();
   for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
@@ -25,10 +28,11 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
     const SinkTarget& target = tensor.target;
     const auto across = max(static_cast<std::uint32_t>(numerics::ceil_div(target.cols, kTile)), 1U);
     const std::uint32_t within = index - params.first_tile[owner];
-    const Tile tile(within / across, within % across, target.rows, target.cols);
+    const Tile tile(within / across, within % across, kSink == SinkKind::Block ? kTile : tensor.step,
+                    target.rows, target.cols);
     const In x{tensor.x, tensor.pitch,
                tensor.x + (target.rows - 1) * tensor.pitch + target.cols * size_of(params.dtype)};
-    Source source(x, params.dtype, false, tile);
+    Source source(x, params.dtype, tile.step != kTile, tile);
     return TileEngine<Source, kSink>(source, tile, params.format, target)
         .run(params.start, index < params.start.early_blocks, NoSums{});
   });

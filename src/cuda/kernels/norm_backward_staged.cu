@@ -1,141 +1,140 @@
-// Norm backward for aligned rows of one dtype whose column sums fit a block's registers.
+// Norm backward for rows of one dtype whose column sums fit a block's registers.
 //
 // Bytes  x, dz and add are read once and dx is written once.
 // Plan   One block for each SM walks over batches of rows. A thread keeps the same columns throughout, so
-//        their dgamma and dbeta stay in its registers. Those leave little room for the batch, so
-//        cp.async puts it in shared memory, and the next is fetched while this one is computed. A thread
-//        reads back only what it copied itself, so that needs no barrier.
+//        their dgamma and dbeta stay in its registers. Those leave little room for a batch, so both passes
+//        read it from shared memory, where the next batches arrive meanwhile. A warp reads back only what it
+//        copied itself, so that needs no barrier.
 // Order  Each block leaves one row of partial sums, and the reduction kernel adds them in a fixed order.
 #include "cuda/device/row_grad.cuh"
+#include "cuda/device/staged_run.cuh"
 
 namespace fuse8::cuda {
 namespace {
 
-// A batch of rows on its way through shared memory. Each thread has slots of its own.
-template <DType kType, int kRows, int kVectors>
+enum Matrix { kX, kDz, kAdd };
+
+// One group of lanes' part of the batches. `row` is always the team's first in a batch.
+template <DType kType, Staging kStaging, bool kAligned>
 class StagedRows {
+  using Access = std::conditional_t<kAligned, Packed<kType>, Loose>;
+  static __device__ constexpr StagedBatch layout() { return {kType, kStaging, kAligned}; }
+
  public:
-  using Raw = typename Packed<kType>::Raw;
-  static constexpr int kStep = 32 * kVec * size_of(kType);  // Bytes between a thread's vectors.
-  enum Matrix { kX, kDz, kAdd };
+  static constexpr int kLanes = StagedBatch(kType, kStaging, kAligned).lanes;
+  static constexpr int kRows = StagedBatch(kType, kStaging, kAligned).rows;
+  static constexpr int kVectors = StagedBatch(kType, kStaging, kAligned).vectors;
 
-  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team& team, uint4* memory)
-      : params_(params), team_(team), slots_(memory + thread_in_block()) {}
+  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team& team)
+      : params_(params), team_(team), first_col_(team.col(0, kVectors) - Run::lane() * kVec) {}
 
-  // Teams take neighbouring rows, so that narrow ones still load contiguous memory. `row` is the team's
-  // first.
+  __device__ __forceinline__ bool has_add() const { return params_.add.data != nullptr; }
+  // The place of this group's batch number `turn`, and the end of all the block's.
+  __device__ __forceinline__ char* batch(int turn) const {
+    return dynamic_shared() + (thread_in_block() / kLanes * params_.depth + turn) * layout().bytes(has_add());
+  }
+  __device__ __forceinline__ char* end() const {
+    return dynamic_shared() + blockDim.x * blockDim.y / kLanes * params_.depth * layout().bytes(has_add());
+  }
+
+  // Teams take neighbouring rows, so that narrow ones still load contiguous memory.
   __device__ __forceinline__ std::int64_t nth(std::int64_t row, int i) const {
     return row + i * team_.per_block();
   }
 
-  // Calls `visit(i, v, address, wanted)` for each of this thread's vectors.
-  template <class Visit>
-  __device__ __forceinline__ void each_vector(const In& matrix, std::int64_t row, Visit&& visit) const {
+  __device__ __forceinline__ void prefetch(std::int64_t row) const {
+    each_run(row, [&](Matrix, int, const char* from, int count) {
+      const int bytes = min(count, Run::kCols) * size_of(kType);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const char* from = matrix.data + nth(row, i) * matrix.pitch;
-      const int cols = nth(row, i) < params_.rows ? params_.cols : 0;
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v)
-        visit(i, v, from + team_.col(0, kVectors) * size_of(kType) + v * kStep,
-              team_.col(v, kVectors) < cols);
-    }
-  }
-
-  __device__ __forceinline__ void prefetch(const In& matrix, std::int64_t row) const {
-    each_vector(matrix, row, [](int, int, const char* at, bool wanted) { prefetch_l2(at, wanted); });
-  }
-
-  // What lies outside the matrix arrives as zeros, and then adds nothing to any sum.
-  __device__ __forceinline__ void fetch(Matrix which, const In& matrix, std::int64_t row) const {
-    each_vector(matrix, row, [&](int i, int v, const char* at, bool wanted) {
-#pragma unroll
-      for (int part = 0; part < kParts; ++part)
-        copy_async(slot(which, i, v, part), at + 16 * part, wanted, streaming());
+      for (int offset = 0; offset < Run::kCols * size_of(kType); offset += 32 * kLanes) {
+        prefetch_l2(from + offset + 32 * Run::lane(), offset + 32 * Run::lane() < bytes);
+      }
     });
   }
 
-  // Through shared memory too: as loads they would have to wait in registers, which are all taken.
-  __device__ __forceinline__ void fetch_stats(std::int64_t row, bool centered) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const bool wanted = nth(row, i) < params_.rows;
-      if (centered) copy_async(&stats_slot(i).mu, params_.mu + nth(row, i), wanted);
-      copy_async(&stats_slot(i).rsigma, params_.rsigma + nth(row, i), wanted);
+  // What lies outside the matrix arrives as zeros, and then adds nothing to any sum. The statistics come this
+  // way too: as loads they would have to wait in registers, which are all taken.
+  __device__ __forceinline__ void fetch(char* batch, std::int64_t row, bool centered) const {
+    const int i = Run::lane() / 2;
+    const bool mean = Run::lane() % 2 == 0;
+    if (i < kRows && (centered || !mean)) {
+      copy_async(reinterpret_cast<float*>(batch) + Run::lane(),
+                 (mean ? params_.mu : params_.rsigma) + nth(row, i), nth(row, i) < params_.rows);
     }
+    each_run(row, [&](Matrix which, int n, const char* from, int count) {
+      Run::fetch(batch + layout().offset(which, n), kType, from, count);
+    });
+    commit_copies();
   }
 
-  __device__ __forceinline__ RowStats read_stats(int i, bool centered) const {
-    return {centered ? stats_slot(i).mu : 0.0F, stats_slot(i).rsigma};
+  __device__ __forceinline__ void wait() const {
+    params_.depth == 1 ? wait_for_copies<0>() : wait_for_copies<1>();
+    __syncwarp();
   }
 
-  __device__ __forceinline__ Raw read(Matrix which, int i, int v) const {
-    Raw raw;
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const uint4 words = *slot(which, i, v, part);
-      raw.w[4 * part] = words.x;
-      raw.w[4 * part + 1] = words.y;
-      raw.w[4 * part + 2] = words.z;
-      raw.w[4 * part + 3] = words.w;
-    }
-    return raw;
+  static __device__ __forceinline__ RowStats read_stats(const char* batch, int i, bool centered) {
+    const RowStats& stats = reinterpret_cast<const RowStats*>(batch)[i];
+    return {centered ? stats.mu : 0.0F, stats.rsigma};
+  }
+
+  __device__ __forceinline__ Vec read(const char* batch, Matrix which, std::int64_t row, int i, int v) const {
+    return Access::decode(kType,
+                          Run::read(batch + layout().offset(which, i), kType, start(which, nth(row, i)), v));
   }
 
  private:
-  static constexpr int kParts = size_of(kType) / 2;
+  using Run = StagedRun<Access, kLanes, kVectors>;
 
-  __device__ __forceinline__ uint4* slot(Matrix which, int i, int v, int part) const {
-    return slots_ + (((which * kRows + i) * kVectors + v) * kParts + part) * kStagedThreads;
+  __device__ __forceinline__ const char* start(Matrix which, std::int64_t row) const {
+    const In& matrix = which == kX ? params_.x : which == kDz ? params_.dz : params_.add;
+    return matrix.data + row * matrix.pitch + first_col_ * size_of(kType);
   }
 
-  static __device__ __forceinline__ RowStats& stats_slot(int i) {
-    __shared__ RowStats slots[kRows][kStagedThreads];
-    return slots[i][thread_in_block()];
+  // Calls `visit(matrix, i, address, elements left in the row)`.
+  template <class Visit>
+  __device__ __forceinline__ void each_run(std::int64_t row, Visit&& visit) const {
+#pragma unroll
+    for (const Matrix which : {kX, kDz, kAdd}) {
+      if (which == kAdd && !has_add()) break;
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        visit(which, i, start(which, nth(row, i)),
+              nth(row, i) < params_.rows ? params_.cols - first_col_ : 0);
+      }
+    }
   }
 
   const NormBackwardParams& params_;
   const Team& team_;
-  uint4* slots_;
+  int first_col_;
 };
 
-// A narrow batch moves on to registers, which frees its slots for the next at once. Of a wider one both
-// passes read the slots while the next waits in L2, which leaves the registers to the column sums.
-template <DType kType, int kRows, int kVectors, bool kCentered>
-__global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
+template <DType kType, Staging kStaging, bool kAligned, bool kCentered>
+__global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAligned ? 128 : 104)
     norm_backward_staged(const __grid_constant__ NormBackwardParams params) {
-  using Rows = StagedRows<kType, kRows, kVectors>;
-  constexpr bool kHolds = kVectors == 1;
+  using Rows = StagedRows<kType, kStaging, kAligned>;
+  constexpr int kRows = Rows::kRows;
+  constexpr int kVectors = Rows::kVectors;
   admit_successor();
   Team team;
   const int first_vector = team.col(0, kVectors) / kVec;
-  const bool has_add = params.add.data != nullptr;
-  auto* const stage = reinterpret_cast<float4*>(dynamic_shared());
-  constexpr int kMatrixSlots = kRows * kVectors * size_of(kType) / 2 * kStagedThreads;
-  const auto gamma = ColumnFloats::planar(stage + (has_add ? 3 : 2) * kMatrixSlots, team.size * kVectors);
-  const Rows rows(params, team, reinterpret_cast<uint4*>(stage));
-  const auto fetch_inputs = [&](std::int64_t row) {
-    rows.fetch(Rows::kX, params.x, row);
-    rows.fetch(Rows::kDz, params.dz, row);
-    rows.fetch_stats(row, kCentered);
-    commit_copies();
-  };
-  const auto fetch_add = [&](std::int64_t row) {
-    if (has_add) rows.fetch(Rows::kAdd, params.add, row);
-    commit_copies();
+  const Rows rows(params, team);
+  const auto gamma = ColumnFloats::planar(reinterpret_cast<float4*>(rows.end()), team.size * kVectors);
+  // The same in all of a warp, whose lanes store together.
+  const auto in_row = [&](int v) {
+    return v == 0 || team.col(v, kVectors) - team.rank % 32 * kVec < params.cols;
   };
 
   const unsigned batch_rows = blockDim.y * kRows;
   const unsigned stride = gridDim.x * batch_rows;
   std::int64_t row = blockIdx.x * batch_rows + team.index;
-  rows.prefetch(params.x, row);
-  rows.prefetch(params.dz, row);
-  if (has_add) rows.prefetch(params.add, row);
+  rows.prefetch(row);
   if (!await_predecessor(params.noop)) return;
-  fetch_inputs(row);
-  fetch_add(row);
+#pragma unroll 1
+  for (int turn = 0; turn < params.depth; ++turn)
+    rows.fetch(rows.batch(turn), row + turn * stride, kCentered);
   if (team.index == 0) {
-    visit_weights<true>(gamma_only(params.weights), [&](auto&& load) {
+    visit_weights<kAligned>(gamma_only(params.weights), [&](auto&& load) {
       Vec g[kVectors];
 #pragma unroll
       for (int v = 0; v < kVectors; ++v)
@@ -148,29 +147,14 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
 
   Vec column_sums[2][kVectors] = {};
 #pragma unroll 1
-  for (; row < params.rows + team.index; row += stride) {
-    typename Rows::Raw held[2][kRows][kVectors];
+  for (int turn = 0; row < params.rows + (kRows > 1 ? team.index : 0); row += stride) {
+    char* const batch = rows.batch(turn);
+    if (params.depth == 1) rows.prefetch(row + stride);
+    rows.wait();
+    turn ^= params.depth - 1;
     RowStats stats[kRows];
-    if constexpr (!kHolds) {
-      rows.prefetch(params.x, row + stride);
-      rows.prefetch(params.dz, row + stride);
-    }
-    wait_for_copies<1>();
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      stats[i] = rows.read_stats(i, kCentered);
-#pragma unroll
-      for (int v = 0; kHolds && v < kVectors; ++v) {
-        held[Rows::kX][i][v] = rows.read(Rows::kX, i, v);
-        held[Rows::kDz][i][v] = rows.read(Rows::kDz, i, v);
-      }
-    }
-    if constexpr (kHolds) fetch_inputs(row + stride);
-    const auto input = [&](typename Rows::Matrix which, int i, int v) {
-      if constexpr (!kHolds) return unpack(kType, rows.read(which, i, v));
-      forget_origin(held[which][i][v]);
-      return unpack(kType, held[which][i][v]);
-    };
+    for (int i = 0; i < kRows; ++i) stats[i] = rows.read_stats(batch, i, kCentered);
 
     float sums[kCentered ? 2 * kRows : kRows] = {};
     float unused = 0.0F;
@@ -181,33 +165,34 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
       const Vec g = gamma.get(first_vector + 32 * v);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        accumulate(stats[i], input(Rows::kX, i, v), input(Rows::kDz, i, v), g, sum_d(i), sums[i],
-                   column_sums[0][v], column_sums[1][v]);
+        accumulate(stats[i], rows.read(batch, kX, row, i, v), rows.read(batch, kDz, row, i, v), g, sum_d(i),
+                   sums[i], column_sums[0][v], column_sums[1][v]);
       }
     }
     team.sum<kVectors == 1>(sums);
+    __syncwarp();  // Also makes the second pass read again, which leaves the registers to the column sums.
 
-    wait_for_copies<kHolds ? 1 : 0>();
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const RowMeans means{kCentered ? sum_d(i) * params.inverse_cols : 0.0F, sums[i] * params.inverse_cols};
-      char* const dx_row = params.dx.data + rows.nth(row, i) * params.dx.pitch;
-      const int cols = rows.nth(row, i) < params.rows ? params.cols : 0;
+      char* const dx_row =
+          params.dx.data + rows.nth(row, i) * params.dx.pitch + first_vector * kVec * size_of(kType);
+      const int count = rows.nth(row, i) < params.rows ? params.cols - first_vector * kVec : kNoRow;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        if (team.col(v, kVectors) >= cols) continue;
-
-        Vec dx = input_grad(stats[i], means, input(Rows::kX, i, v), input(Rows::kDz, i, v),
-                            gamma.get(first_vector + 32 * v));
-        if (has_add) dx = dx + unpack(kType, rows.read(Rows::kAdd, i, v));
-        store_floats<true, 32>(kType, dx_row + team.col(0, kVectors) * size_of(kType) + v * Rows::kStep, dx,
-                               kVec);
+        if (!in_row(v)) continue;
+        Vec dx = input_grad(stats[i], means, rows.read(batch, kX, row, i, v),
+                            rows.read(batch, kDz, row, i, v), gamma.get(first_vector + 32 * v));
+        if (rows.has_add()) dx = dx + rows.read(batch, kAdd, row, i, v);
+        store_floats<kAligned, Rows::kLanes>(kType, dx_row + v * 32 * kVec * size_of(kType), dx,
+                                             count - v * 32 * kVec);
       }
     }
-    if constexpr (!kHolds) fetch_inputs(row + stride);
-    fetch_add(row + stride);
+    __syncwarp();
+    rows.fetch(batch, row + params.depth * stride, kCentered);
   }
 
+  auto* const stage = reinterpret_cast<float4*>(dynamic_shared());
   wait_for_copies<0>();
   const int vectors = vectors_in(params.cols);
 #pragma unroll
@@ -226,24 +211,31 @@ __global__ void __maxnreg__(kCentered&& kVectors > 1 ? 128 : 104)
 }
 
 template <DType kType, bool kCentered>
-Kernel<NormBackwardParams> staged_of_type(Staging staging) {
-  constexpr int kUsual = staged_vectors(kType, Staging::Usual);
-  if (staging == Staging::Narrow) return handle(norm_backward_staged<kType, kUsual, 1, kCentered>);
-  if (staging == Staging::Usual) return handle(norm_backward_staged<kType, 1, kUsual, kCentered>);
-  return handle(norm_backward_staged<kType, 1, staged_vectors(kType, Staging::Wide), kCentered>);
+Kernel<NormBackwardParams> staged_of_type(Staging staging, bool aligned) {
+  if (!aligned) {
+    if constexpr (kType != DType::F32) {
+      if (staging == Staging::Usual)
+        return handle(norm_backward_staged<kType, Staging::Usual, false, kCentered>);
+    }
+    return {};
+  }
+  if (staging == Staging::Narrow)
+    return handle(norm_backward_staged<kType, Staging::Narrow, true, kCentered>);
+  if (staging == Staging::Usual) return handle(norm_backward_staged<kType, Staging::Usual, true, kCentered>);
+  return handle(norm_backward_staged<kType, Staging::Wide, true, kCentered>);
 }
 
 template <bool kCentered>
-Kernel<NormBackwardParams> staged_of_kind(DType dtype, Staging staging) {
-  if (dtype == DType::BF16) return staged_of_type<DType::BF16, kCentered>(staging);
-  return dtype == DType::F16 ? staged_of_type<DType::F16, kCentered>(staging)
-                             : staged_of_type<DType::F32, kCentered>(staging);
+Kernel<NormBackwardParams> staged_of_kind(Variant variant, Staging staging) {
+  if (variant.dtype == DType::BF16) return staged_of_type<DType::BF16, kCentered>(staging, variant.aligned);
+  return variant.dtype == DType::F16 ? staged_of_type<DType::F16, kCentered>(staging, variant.aligned)
+                                     : staged_of_type<DType::F32, kCentered>(staging, variant.aligned);
 }
 
 }  // namespace
 
-Kernel<NormBackwardParams> staged_backward_kernel(DType dtype, Staging staging, bool centered) {
-  return centered ? staged_of_kind<true>(dtype, staging) : staged_of_kind<false>(dtype, staging);
+Kernel<NormBackwardParams> staged_backward_kernel(Variant variant, Staging staging, bool centered) {
+  return centered ? staged_of_kind<true>(variant, staging) : staged_of_kind<false>(variant, staging);
 }
 
 }  // namespace fuse8::cuda

@@ -1,6 +1,7 @@
 // The tile engine over one tensor. Each source is instantiated in a file of its own, to compile in parallel.
 #pragma once
 
+#include "cuda/device/activation_sources.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
@@ -10,19 +11,23 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
     quantize_tiles(const __grid_constant__ TileParams params) {
   admit_successor();
   for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
-    const Tile tile = tile_at(params.grid, index, params.target.rows, params.target.cols);
+    const Tile tile =
+        tile_at<kSink != SinkKind::Block>(params.grid, index, params.target.rows, params.target.cols);
     Source source(params.source, params.target, tile);
     return TileEngine<Source, kSink>(source, tile, params.format, params.target)
-        .run(params.start, index < params.start.early_blocks, TileSums(params.partials));
+        .run(params.start, index < params.start.early_blocks, TileSums<Source::kHalves>(params.partials));
   });
 }
 
 template <class SourceType>
 Kernel<TileParams> tile_kernel(Variant variant) {
   const auto pick = [&]<class Access>(Access) {
-    using Source = TileSource<SourceType, Access>;
-    return visit_sink(variant.sink,
-                      [](auto sink) { return handle(quantize_tiles<Source, decltype(sink)::value>); });
+    return visit_sink(variant.sink, [](auto sink) {
+      constexpr SinkKind kSink = decltype(sink)::value;
+      constexpr bool kBoth = std::is_same_v<SourceType, GatedGrad> && takes_both_halves(kSink);
+      using Source = std::conditional_t<kBoth, GateGradients<Access>, TileSource<SourceType, Access>>;
+      return handle(quantize_tiles<Source, kSink>);
+    });
   };
   if constexpr (std::is_same_v<SourceType, Dequantized>) {
     return variant.aligned ? pick(Fp8<true>{}) : pick(Fp8<false>{});

@@ -28,23 +28,24 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
     typename Read::Raw raw[kPatchRows];
 #pragma unroll
     for (int r = 0; r < kPatchRows; ++r)
-      raw[r] = Read::load({patch + r * params.x.pitch, tile.count(r), params.x.end}, streaming());
+      raw[r] = Read::load({patch + r * params.x.pitch, tile.count(r), params.x.end},
+                          cache_policy(tile.step != kTile));
 
-    TileSums sums(kSize == 1 ? params.partials : nullptr);
+    TileSums<> sums(kSize == 1 ? params.partials : nullptr);
     [[maybe_unused]] stage::ByteRows bytes;
 #pragma unroll
     for (int r = 0; r < kPatchRows; ++r) {
       const auto row = Read::words(raw[r]);
       if constexpr (kSize == 1) {
-        bytes.put(r, r % 4, row);
+        bytes.put(dynamic_shared(), r, r % 4, row);
         if (params.partials != nullptr) sums.add(unpack(params.dtype, row));
       } else {
-        stage::put_row(r, row);
+        stage::put_row(dynamic_shared(), r, row);
       }
     }
     sums.post();
     __syncthreads();
-    stage::drain(tile, params.out, kSize);
+    stage::drain(dynamic_shared(), tile, params.out, kSize);
     sums.commit(tile, params.cols);
     return true;
   });

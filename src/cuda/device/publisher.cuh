@@ -1,0 +1,193 @@
+// The first part of a lookahead item: the statistics of some whole rows, for other blocks to read.
+//
+// The rows' segments are numbered row by row, and groups of lanes take them in rounds of `slots` each. One
+// round is enough except for the widest rows.
+#pragma once
+
+#include "cuda/device/row_stats.cuh"
+#include "cuda/device/staged_run.cuh"
+#include "cuda/device/tile.cuh"
+
+namespace fuse8::cuda {
+
+template <class Access>
+class Publisher {
+ public:
+  // Each row of tiles spreads its rows evenly over its items.
+  __device__ __forceinline__ Publisher(const NormTilesParams& params, std::uint32_t item)
+      : params_(params), in_(params.stats) {
+    const TileGrid& grid = params.tiles.grid;
+    const std::uint32_t panel = item / grid.across;
+    const std::uint32_t position = item - panel * grid.across.value;
+    const std::uint32_t begin = position * grid.step / grid.across;
+    first_ = std::int64_t{panel} * grid.step + begin;
+    rows_ = static_cast<int>(min(std::int64_t{(position + 1) * grid.step / grid.across - begin},
+                                 max(in_.rows - first_, std::int64_t{0})));
+    total_ = rows_ * static_cast<int>(in_.segments.value);
+  }
+
+  // Asks L2 for the segments from `first` on. A warp takes a segment at a time, and a lane one sector.
+  __device__ __forceinline__ void prefetch(int first = 0) const {
+    const int size = element_size<Access>(in_.dtype);
+#pragma unroll 1
+    for (std::uint32_t index = first + thread_x() / 32; index < total_; index += kTileWarps) {
+      const std::uint32_t row = index / in_.segments;
+      const int offset = (index - row * in_.segments.value) * Segment::kCols * size + thread_x() % 32 * 32;
+      for (int part = offset; part < offset + 1024 * size; part += 1024) {
+        prefetch_l2(in_.x.data + (first_ + row) * in_.x.pitch + part, part < in_.cols * size);
+        prefetch_l2(in_.residual.data + (first_ + row) * in_.residual.pitch + part,
+                    has_residual() && part < in_.cols * size);
+      }
+    }
+  }
+
+  // Starts the first round's copies.
+  __device__ __forceinline__ void fetch() const {
+    in_.cols > ShortRow::kCols ? fetch_round<Segment>(0) : fetch_round<ShortRow>(0);
+    if (in_.cols > ShortRow::kCols && total_ > round_size<Segment>()) prefetch(round_size<Segment>());
+  }
+
+  // After `fetch`. Each round has a barrier, and calls `before_barrier` ahead of it. `parity` starts at 0,
+  // and changes with each round.
+  template <class Before>
+  __device__ __forceinline__ void run(int& parity, Before&& before_barrier) const {
+    __shared__ Moments shared[2][kMostSlots * kTileThreads / ShortRow::kLanes];
+
+    const bool wide = in_.cols > ShortRow::kCols;
+    const int round = wide ? round_size<Segment>() : round_size<ShortRow>();
+    Merging merging;
+#pragma unroll 1
+    for (int base = 0;; base += round) {
+      Moments* const posted = shared[parity];
+      wide ? measure_round<Segment>(base, posted) : measure_round<ShortRow>(base, posted);
+      parity ^= 1;
+      const bool last = base + round >= total_;
+      if (!last) wide ? fetch_round<Segment>(base + round) : fetch_round<ShortRow>(base + round);
+      before_barrier();
+      __syncthreads();
+      if (in_.segments.value > 1) {
+        merge_round(base, round, posted, merging);
+      } else if (static_cast<int>(thread_x()) < min(round, total_ - base)) {
+        publish(base + thread_x(), posted[thread_x()]);
+      }
+      if (last) return;
+    }
+  }
+
+ private:
+  template <class Shape>
+  using Run = StagedRun<Access, Shape::kLanes, Shape::kVectors>;
+
+  // What a half-warp has of the row that it merges. Half-warp h takes rows h, h + 16, and so on.
+  struct Merging {
+    int row = static_cast<int>(thread_x() / Merger::kLanes);
+    float pivot = 0.0F;
+    Merger merger;
+  };
+
+  __device__ __forceinline__ bool has_residual() const { return in_.residual.data != nullptr; }
+
+  template <class Shape>
+  __device__ __forceinline__ int round_size() const {
+    return kTileThreads / Shape::kLanes * params_.slots;
+  }
+
+  // Calls `visit(index in the round, piece, its slot, the residual's slot)` while the warp has any piece.
+  template <class Shape, class Visit>
+  __device__ __forceinline__ void each_piece(int base, Visit&& visit) const {
+    constexpr int kGroups = kTileThreads / Shape::kLanes;
+    const int bytes = staged_bytes(Shape::kCols, element_size<Access>(in_.dtype), Access::kAligned);
+    const int end =
+        min(round_size<Shape>(), total_ - base) + static_cast<int>(thread_x() % 32 / Shape::kLanes);
+#pragma unroll 1
+    for (int n = thread_x() / Shape::kLanes; n < end; n += kGroups) {
+      const std::uint32_t index = base + n;
+      const std::uint32_t row = Shape::kLanes == 32 ? index / in_.segments : index;
+      Piece<Access, Shape> piece;
+      piece.locate(in_, first_ + row, Shape::kLanes == 32 ? index - row * in_.segments.value : 0,
+                   Shape::kLanes == 32 || index < total_);
+      char* const slot = dynamic_shared() + params_.first_slot + n * (has_residual() ? 2 * bytes : bytes);
+      visit(n, piece, slot, slot + bytes);
+    }
+  }
+
+  template <class Shape>
+  __device__ __forceinline__ const char* start(const Piece<Access, Shape>& piece, const In& matrix) const {
+    const int size = element_size<Access>(in_.dtype);
+    return piece.address(matrix, size, 0) - Run<Shape>::lane() * kVec * size;
+  }
+
+  template <class Shape>
+  __device__ __forceinline__ void fetch_round(int base) const {
+    __syncwarp();
+    each_piece<Shape>(base, [&](int /*n*/, const Piece<Access, Shape>& piece, char* x, char* residual) {
+      const int count = piece.count(0) + Run<Shape>::lane() * kVec;
+      Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count);
+      if (has_residual()) Run<Shape>::fetch(residual, in_.dtype, start(piece, in_.residual), count);
+    });
+    commit_copies();
+  }
+
+  template <class Shape>
+  __device__ __forceinline__ void measure_round(int base, Moments* posted) const {
+    wait_for_copies<0>();
+    __syncwarp();
+    each_piece<Shape>(base, [&](int n, Piece<Access, Shape>& piece, const char* x, const char* residual) {
+      const auto read = [&](Piece<Access, Shape>& into, const char* slot, const In& matrix) {
+#pragma unroll
+        for (int v = 0; v < Shape::kVectors; ++v)
+          into.raw[v] = Run<Shape>::read(slot, in_.dtype, start(piece, matrix), v);
+      };
+      read(piece, x, in_.x);
+      if (has_residual()) {
+        Piece<Access, Shape> other = piece;
+        read(other, residual, in_.residual);
+        piece.add(in_, other, cache_policy(true));
+      }
+      visit_centered(in_, [&](auto centered) {
+        Vec values[Shape::kVectors];
+        piece.decode(in_, values);
+        const Moments moments = piece.template moments<decltype(centered)::value>(values);
+        if (Run<Shape>::lane() == 0) posted[n] = moments;
+      });
+    });
+  }
+
+  // A round touches at most 16 rows of several segments, so a half-warp has at most one of them.
+  __device__ __forceinline__ void merge_round(int base, int round, const Moments* posted,
+                                              Merging& own) const {
+    const int segments = static_cast<int>(in_.segments.value);
+    const int lane = thread_x() % Merger::kLanes;
+    const int first = own.row * segments - base;  // Counted from the round's start.
+    const bool touched = own.row < rows_ && first < round;
+    if (!__any_sync(kAllLanes, touched)) return;
+    if (touched && first >= 0) own.pivot = posted[first].pivot;
+    const int end = touched ? min(round, first + segments) : 0;
+#pragma unroll 1
+    for (int at = first >= 0 ? first + lane : (first + lane) & (Merger::kLanes - 1); at < end;
+         at += Merger::kLanes) {
+      own.merger.add(own.pivot, posted[at]);
+    }
+    const Moments merged = own.merger.total(own.pivot);
+    if (!touched || first + segments > round) return;
+    if (lane == 0) publish(own.row, merged);
+    own.merger = {};
+    own.row += kTileThreads / Merger::kLanes;
+  }
+
+  __device__ __forceinline__ void publish(int row, const Moments& moments) const {
+    const RowStats stats = row_stats(in_, moments);
+    if (has_residual()) fence_device();  // Whoever sees the statistics goes on to read the sum.
+    store_relaxed(params_.published + first_ + row,
+                  std::uint64_t{__float_as_uint(stats.rsigma)} << 32 | __float_as_uint(stats.mu));
+    store_stats(in_, first_ + row, stats);
+  }
+
+  const NormTilesParams& params_;
+  const StatsParams& in_;
+  std::int64_t first_;
+  int rows_;
+  int total_;  // Of segments.
+};
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,67 @@
+// A stretch of one row on its way through shared memory, which takes no registers while it is in flight.
+//
+// `kLanes` neighbouring lanes copy it as it lies, in aligned units of 16 bytes, and each then reads
+// `kVectors` vectors, `kLanes` apart. A `__syncwarp` must come between the wait and the reads, and before the
+// next fetch.
+#pragma once
+
+#include "cuda/device/access.cuh"
+
+namespace fuse8::cuda {
+
+template <class Access, int kLanes, int kVectors>
+struct StagedRun {
+  static constexpr int kCols = kLanes * kVectors * kVec;
+
+  // `count` is the number of elements from `from` to the end of the row. The rest arrive as zeros.
+  static __device__ __forceinline__ void fetch(char* slot, DType dtype, const char* from, int count) {
+    const int size = element_size<Access>(dtype);
+    const int shift = shift_of(from);
+    const int own = 16 * lane();
+    const int left = (count > 0 ? min(count, kCols) * size + shift : 0) - own;
+    const auto copy = [&](int offset) {
+      const int bytes = Access::kAligned ? (offset < left ? 16 : 0) : min(max(left - offset, 0), 16);
+      copy_async(slot + own + offset, from - shift + own + offset, bytes);
+    };
+#pragma unroll
+    for (int n = 0; n < 2 * kVectors; ++n) {
+      if (n < kVectors || size == 4) copy(n * 16 * kLanes);
+    }
+    if (!Access::kAligned && own == 0) copy(kCols * size);
+  }
+
+  // `from` is what `fetch` had.
+  static __device__ __forceinline__ typename Access::Raw read(const char* slot, DType dtype, const char* from,
+                                                              int v) {
+    const int size = element_size<Access>(dtype);
+    const char* const at = slot + (v * kLanes + lane()) * kVec * size;
+    const auto unit = [&](int n) { return reinterpret_cast<const uint4*>(at)[n]; };
+    const auto two_units = [&] {
+      const uint4 a = unit(0);
+      const uint4 b = unit(1);
+      return Words<8>{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    };
+    if constexpr (!Access::kAligned) {
+      if (size == 2) return {two_units(), shift_of(from), kVec};
+      Covering floats{{}, 0, kVec};
+#pragma unroll
+      for (int k = 0; k < kVec; ++k)
+        floats.cover.w[k] = reinterpret_cast<const std::uint32_t*>(at + shift_of(from))[k];
+      return floats;
+    } else if constexpr (Access::kRegisters == 8) {
+      return two_units();
+    } else {
+      const uint4 a = unit(0);
+      return {a.x, a.y, a.z, a.w};
+    }
+  }
+
+  static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+
+ private:
+  static __device__ __forceinline__ int shift_of(const char* from) {
+    return Access::kAligned ? 0 : static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % 16);
+  }
+};
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,76 @@
+// Norm forward for so few rows that latency is all that counts, with the row kernel's bits.
+//
+// Block  One aligned row, and a thread for each vector of it.
+// Plan   All loads start together. The first warps take a segment's moments each, and after one barrier a
+//        thread has only its own 8 values left to do, where the row kernel's has 32.
+#include "cuda/device/row_stats.cuh"
+#include "cuda/device/tensor_sink.cuh"
+#include "cuda/device/weights.cuh"
+
+namespace fuse8::cuda {
+namespace {
+
+template <class Access>
+__global__ void __launch_bounds__(kMostFewRowThreads)
+    norm_few_rows(const __grid_constant__ NormRowsParams params) {
+  __shared__ Moments segments[kMostFewRowThreads * kVec / Segment::kCols];
+  admit_successor();
+  const StatsParams& in = params.stats;
+  const std::int64_t row = blockIdx.x;
+  const int col = static_cast<int>(threadIdx.x) * kVec;
+  const int count = in.cols - col;
+  const char* const own = in.x.data + row * in.x.pitch + col * element_size<Access>(in.dtype);
+  const unsigned warp = threadIdx.x / 32;
+  const bool measures = warp < in.segments.value;
+  Piece<Access, Segment> piece;
+  piece.locate(in, row, static_cast<int>(warp), measures);
+  if (params.start.early_blocks > 0) prefetch_l2(own, count > 0);
+  if (!await_predecessor(params.start.noop)) return;
+
+  piece.load(in, in.x, cache_policy(true));
+  const auto raw = Access::load(in.dtype, {own, count, in.x.end}, cache_policy(true));
+  const float scale = tensor_scale(params.format, params.target);
+  const Affine affine = load_affine<true>(params.weights, col, count);
+  if (measures) {
+    visit_centered(in, [&](auto centered) {
+      Vec x[Segment::kVectors];
+      piece.decode(in, x);
+      const Moments moments = piece.template moments<decltype(centered)::value>(x);
+      if (threadIdx.x % 32 == 0) segments[warp] = moments;
+    });
+  }
+  const Vec x = Access::decode(in.dtype, raw);
+  __syncthreads();
+
+  const RowStats stats =
+      row_stats(in, in.segments.value > 1 ? merge_segments<1>(segments, in.segments.value) : segments[0]);
+  const Vec y = make_vec([&](int k) {
+    return numerics::norm_output(x[k], stats.mu, stats.rsigma, affine.g[k], affine.beta[k]);
+  });
+  const Out& z = params.target.rowwise;
+  visit_encoder(params.format.dtype, scale, [&](int size, auto&& encode) {
+    store_words<true, 32>(z.data + row * z.pitch + col * size, encode(y), count);
+  });
+  if (threadIdx.x == blockDim.x - 1) {
+    store_stats(in, row, stats);
+    if (row == 0) write_scale_inv(params.target, scale);
+  }
+  if (params.target.amax == nullptr) return;
+  BlockAmax::post(max_magnitude(0.0F, y));
+  __syncthreads();
+  BlockAmax::commit(params.format, params.target);
+}
+
+}  // namespace
+
+Kernel<NormRowsParams> norm_few_rows_kernel(DType dtype) {
+  return visit_access({dtype, true, SinkKind::Floats}, []<class Access>(Access) {
+    if constexpr (Access::kAligned) {
+      return handle(norm_few_rows<Access>);
+    } else {
+      return Kernel<NormRowsParams>{};
+    }
+  });
+}
+
+}  // namespace fuse8::cuda
