@@ -6,13 +6,14 @@ option(FUSE8_CUDNN "Build the cuDNN back end if the headers of cuDNN and cudnn-f
 option(FUSE8_BUILD_TOOLS "Build the command line tool and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(FUSE8_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSE8_BUILD_PYTHON "Build the Python extension" OFF)
+option(FUSE8_INSTALL "Add the rules for cmake --install" ${PROJECT_IS_TOP_LEVEL})
 option(FUSE8_WERROR "Treat warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Toolchain)
 include(Cuda)
+include(Fmt)
 
-find_package(fmt 9 REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
@@ -34,4 +35,7 @@ if(FUSE8_BUILD_TOOLS)
 endif()
 if(FUSE8_BUILD_TESTS)
   add_subdirectory(tests)
+endif()
+if(FUSE8_INSTALL)
+  include(Install)
 endif()

@@ -1,6 +1,14 @@
-add_executable(first_steps first_steps.cpp)
-target_link_libraries(first_steps PRIVATE fuse8)
-add_test(NAME first_steps COMMAND first_steps)
+function(fuse8_add_example source library)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE ${library})
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+fuse8_add_example(first_steps.cpp fuse8::fuse8)
+fuse8_add_example(recipes.cpp fuse8::fuse8)
+fuse8_add_example(te_structs.cpp fuse8::nvte)
+fuse8_add_example(from_c.c fuse8::nvte)
 
 if(NOT FUSE8_WITH_CUDA OR CUDAToolkit_VERSION VERSION_LESS 12.9)
   message(STATUS "Skipping fp8_mlp_step: cuBLASLt's block scaling needs CUDA 12.9")

@@ -10,9 +10,11 @@ python=build/deps/venv/bin/python
 $python -m ruff check --quiet
 $python -m ruff format --check --quiet
 $python -m mypy
+$python -m mypy --config-file python/mypy.ini
 
 # A build tree of its own, because clang cannot read GCC's precompiled headers.
-cmake --preset release -B build/lint -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DFUSE8_WERROR=OFF >/dev/null
+cmake --preset release -B build/lint -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DFUSE8_WERROR=OFF \
+  -DFUSE8_BUILD_PYTHON=ON -DPython_EXECUTABLE="$PWD/$python" >/dev/null
 
 if (($# > 0)); then
   printf '%s\0' "$@"

@@ -6,6 +6,7 @@ cd "$(dirname "$0")/.."
 readonly frontend_version=1.25.0
 readonly frontend_dir=build/deps/cudnn-frontend
 readonly venv=build/deps/venv
+readonly python_packages=('torch==2.11.*' 'transformers>=5,<6' peft accelerate nanobind build pytest matplotlib tqdm)
 missing=()
 packages=()
 
@@ -14,6 +15,10 @@ has_header() { echo "#if !__has_include(<$1>)
 #error
 #endif" | "${CXX:-c++}" -E -x c++ - >/dev/null 2>&1; }
 need_header() { has_header "$1" || missing+=("$2"); }
+
+need_python_headers() {
+  [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] || missing+=(python3-dev)
+}
 
 install_missing() {
   ((${#missing[@]} > 0)) || return 0
@@ -33,7 +38,10 @@ pip_install() {
   if [[ ! -x $venv/bin/pip ]]; then
     missing=()
     python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
-    install_missing && python3 -m venv --system-site-packages "$venv" || return 1
+    install_missing && python3 -m venv "$venv" || return 1
+    # It sees the caller's packages, so a PyTorch that is there already is not fetched again.
+    python3 -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+      >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
   fi
   "$venv/bin/pip" install --quiet --disable-pip-version-check "$@"
 }
@@ -57,9 +65,15 @@ need_header gmock/gmock.h libgmock-dev
 
 case "${1:-}" in
   build) ;;
-  python) packages=(pytest matplotlib) ;;
+  python)
+    packages=("${python_packages[@]}")
+    need_command git git
+    need_command pkg-config pkgconf
+    need_python_headers
+    ;;
   lint)
-    packages=(ruff==0.17.8 mypy==2.5.0 pytest)
+    packages=(ruff==0.17.8 mypy==2.5.0 "${python_packages[@]}")
+    need_python_headers
     need_command clang-format-14 clang-format-14
     need_command clang-tidy-14 clang-tidy-14
     compgen -G '/usr/lib/llvm-14/lib/clang/*/include/omp.h' >/dev/null || missing+=(libomp-14-dev)

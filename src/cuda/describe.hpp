@@ -109,13 +109,8 @@ inline std::int64_t tile_count_of(const TileGrid& grid) {
 inline int shift_bytes(int threads, bool is_aligned) { return is_aligned ? 0 : threads * kShiftBytes; }
 
 // The launch of a kernel that stages a transposed tile of `staged_size`-byte elements, or none for 0.
-inline Shape tile_shape(const Queue& queue, const void* kernel, std::int64_t blocks, int staged_size,
-                        bool is_aligned) {
-  const int resident = tuned(Knob::Resident, 0);
-  const int bytes = std::max(kTile * kTile * staged_size + shift_bytes(kTileThreads, is_aligned),
-                             resident > 0 ? 228 * 1024 / (resident + 1) : 0);
-  if (bytes > 2 * kTile * kTile) allow_all_shared(kernel, queue.card());  // Near the default limit.
-  return {blocks, kTileThreads, bytes};
+inline Shape tile_shape(std::int64_t blocks, int staged_size, bool is_aligned) {
+  return {blocks, kTileThreads, kTile * kTile * staged_size + shift_bytes(kTileThreads, is_aligned)};
 }
 
 inline int staged_size(const Output& out) { return is_transposed(out) ? size_of(out.columnwise.dtype) : 0; }

@@ -12,19 +12,22 @@ enum class Knob {
   Overlap,
   EarlyWaves,
   TileOverlap,
-  Resident,
   RowBlock,
+  TwoSegments,
   FewRows,
   TwoPassKb,
   LeadKb,
   BackwardThreads,
   BackwardDepth,
+  BackwardStreams,
+  BackwardEven,
   ReduceAcross
 };
 
-inline constexpr std::array<std::string_view, 11> kKnobNames = {
-    "overlap",     "early_waves", "tile_overlap",     "resident",       "row_block",    "few_rows",
-    "two_pass_kb", "lead_kb",     "backward_threads", "backward_depth", "reduce_across"};
+inline constexpr std::array<std::string_view, 13> kKnobNames = {
+    "overlap",          "early_waves",   "tile_overlap", "row_block",        "two_segments",
+    "few_rows",         "two_pass_kb",   "lead_kb",      "backward_threads", "backward_depth",
+    "backward_streams", "backward_even", "reduce_across"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

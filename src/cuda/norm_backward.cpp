@@ -45,7 +45,7 @@ std::optional<Launch> staged_launch(const NormBackward& args, bool is_aligned,
   const int threads = teams * team.size;
   const int batch_bytes = threads / batch.lanes * batch.bytes(args.add.present());
   const int other_bytes = team.size * batch.vectors * kVectorBytes + shift_bytes(threads, is_aligned);
-  const int depth = std::min(tuning::backward_depth(batch_bytes),
+  const int depth = std::min(tuning::backward_depth(args.add.present()),
                              (card.shared_bytes - kReservedBytes - other_bytes) / batch_bytes);
   if (depth < 1) return std::nullopt;
   return Launch{.kernel = kernel,
@@ -71,7 +71,6 @@ Launch general_launch(const NormBackward& args, bool is_aligned, int team_size, 
 }  // namespace
 
 std::unique_ptr<NormPlan> CudaEngine::plan(const NormBackward& args, int sm_budget) const {
-  const DeviceScope scope(args.x.device);
   const Card& gpu = card(args.x.device);
   auto plan = std::make_unique<BackwardPlan>();
   plan->team = tuning::backward_team(args.x.cols, args.x.dtype);
@@ -82,8 +81,7 @@ std::unique_ptr<NormPlan> CudaEngine::plan(const NormBackward& args, int sm_budg
         staged_launch(args, true, plan->team, gpu).value_or(general_launch(args, true, plan->team.size, gpu));
     plan->unaligned = staged_launch(args, false, plan->team, gpu).value_or(plan->unaligned);
   }
-  allow_all_shared(plan->aligned.kernel.function, gpu);
-  allow_all_shared(plan->unaligned.kernel.function, gpu);
+
   return plan;
 }
 
@@ -93,9 +91,9 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
   const Launch& launch =
       all_aligned(args.x, args.dz, args.add, args.dx, args.gamma) ? backward.aligned : backward.unaligned;
   const std::int64_t rows = args.x.rows;
-  const std::int64_t blocks =
-      std::min({numerics::ceil_div(rows, launch.batch_rows), std::int64_t{backward.sms},
-                max_backward_shares(rows, context.sm_budget)});
+  const std::int64_t blocks = tuning::backward_blocks(
+      numerics::ceil_div(rows, launch.batch_rows),
+      std::min(std::int64_t{backward.sms}, max_backward_shares(rows, context.sm_budget)));
 
   const Queue queue(args.x.device, context);
   NormBackwardParams params{.x = to_in(args.x),
@@ -112,6 +110,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
                             .x_dtype = args.x.dtype,
                             .dz_dtype = args.dz.dtype,
                             .add_dtype = args.add.dtype,
+                            .streams = tuning::backward_streams(args.x.cols, launch.depth),
                             .depth = launch.depth,
                             .sums_in_shared = launch.sums_in_shared,
                             .noop = context.noop};

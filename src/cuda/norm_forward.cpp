@@ -81,7 +81,7 @@ void launch_rows(const Choice& choice, const tuning::RowLaunch& launch, const No
       tuning::few_rows(args.x.rows, args.x.cols, queue.card().sm_count)) {
     const auto threads = static_cast<int>(numerics::round_up(args.x.cols / kVec, 32));
     queue.launch(norm_few_rows_kernel(args.x.dtype), {args.x.rows, threads},
-                 to_rows(args, options, queue.start(1, 2)));
+                 to_rows(args, options, queue.start_all_early()));
     return;
   }
   const auto [hold, lanes, rows] = launch;
@@ -108,9 +108,7 @@ void launch_one_tile(const Choice& choice, const NormForward& args, const NormOp
   NormTilesParams params = to_tiles(args, options, kTile);
   const std::int64_t tiles = params.tiles.grid.down;
   params.tiles.start = queue.start(tiles, 2);
-  queue.launch(choice.tiles_kernel,
-               tile_shape(queue, choice.tiles_kernel.function, tiles, staged_size(args.z), choice.aligned),
-               params);
+  queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z), choice.aligned), params);
 }
 
 // As many slots as take an item's segments in one round, if `room` bytes hold them. Returns their bytes.
@@ -148,7 +146,7 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
 
   const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);
   const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);
-  params.tiles.start = queue.start(1, 2);
+  params.tiles.start = queue.start_all_early();
 
   // What the kernel declares itself: a block scaling's maxima, and the moments.
   const int static_bytes = (sink_of(args.z) == SinkKind::Block ? 25 : 4) * 1024;
@@ -156,7 +154,6 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   int shared_bytes = params.first_slot + shift_bytes(kTileThreads, choice.aligned);
   shared_bytes +=
       choose_slots(params, choice.aligned, queue.card().shared_bytes / per_sm - static_bytes - shared_bytes);
-  allow_all_shared(choice.tiles_kernel.function, queue.card());
 
   // A kernel, since unlike a memset it lets the next one start early.
   const std::int64_t word_count = kTicketWords + args.x.rows;

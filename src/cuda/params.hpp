@@ -267,7 +267,8 @@ struct NormBackwardParams {
   DType x_dtype;
   DType dz_dtype;
   DType add_dtype;
-  int depth;  // Staged kernel: the batches that shared memory holds, 1 or 2.
+  bool streams;  // Staged kernel: the inputs leave L2 first.
+  int depth;     // Staged kernel: the batches that shared memory holds, 1 or 2.
 
   bool sums_in_shared;  // General kernel: otherwise it has one team, which adds into `partials`.
   const float* noop;

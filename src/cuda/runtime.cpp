@@ -3,7 +3,10 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+
+#include <utility>
 #include <vector>
 
 #include "core/fail.hpp"
@@ -69,6 +72,25 @@ int code_version(Device device) {
   return known;
 }
 
+// With what a kernel declares itself, more than this may pass the default limit of 48 KB.
+constexpr int kSafeSharedBytes = 20 * 1024;
+
+// Lets a kernel use all the shared memory that a block can have on the current device. Asking takes longer
+// than a launch, so each thread remembers where it has.
+void allow_all_shared(const void* kernel, const Card& card) {
+  using Key = std::pair<const void*, const Card*>;
+  thread_local std::array<Key, 251> allowed{};
+  Key& slot = allowed[(reinterpret_cast<std::uintptr_t>(kernel) + reinterpret_cast<std::uintptr_t>(&card)) %
+                      allowed.size()];
+  if (slot == Key{kernel, &card}) return;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int most = card.shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "asking for shared memory");
+  slot = {kernel, &card};
+}
+
 // With a driver that our runtime cannot use, the program may still have device memory, which must not be
 // taken for the host's.
 bool driver_is_loaded() {
@@ -116,14 +138,6 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
-void allow_all_shared(const void* kernel, const Card& card) {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int most = card.shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-        "asking for shared memory");
-}
-
 Queue::Queue(Device device, const Context& context)
     : scope_(device),
       card_(cuda::card(device)),
@@ -135,6 +149,7 @@ Queue::Queue(Device device, const Context& context)
                    code_version(device) >= kFirstWithOverlap) {}
 
 void Queue::launch(const void* kernel, Shape shape, const void* params) const {
+  if (shape.shared_bytes > kSafeSharedBytes) allow_all_shared(kernel, card_);
   std::int64_t most = 0x7FFFFFFF;
   if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
     int resident = 0;

@@ -31,11 +31,8 @@ class DeviceScope {
   int previous_ = -1;
 };
 
-// Lets a kernel use all the shared memory that a block can have on the current device.
-void allow_all_shared(const void* kernel, const Card& card);
-
 struct Shape {
-  std::int64_t blocks;  // The budget may cut this down: all kernels but norm_rows loop over their work.
+  std::int64_t blocks;  // The budget may cut this down: all but the row kernels loop over their work.
   int threads;
   int shared_bytes = 0;
   int thread_rows = 1;  // blockDim.y
@@ -53,6 +50,9 @@ class Queue {
 
   // For a grid of `blocks`, of which an SM holds about `blocks_per_sm`.
   [[nodiscard]] Start start(std::int64_t blocks, int blocks_per_sm) const;
+
+  // For a grid whose blocks all start at once.
+  [[nodiscard]] Start start_all_early() const { return {noop_, can_overlap_ ? ~0U : 0U}; }
 
   [[nodiscard]] const Card& card() const { return card_; }
 

@@ -19,9 +19,7 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .start = queue.start(tile_count_of(grid), 4)};
     const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
 
-    queue.launch(kernel,
-                 tile_shape(queue, kernel.function, tile_count_of(params.grid), size_of(x.dtype), true),
-                 params);
+    queue.launch(kernel, tile_shape(tile_count_of(params.grid), size_of(x.dtype), true), params);
   }
   finish_dbias(queue, dbias, x.rows > 0 ? grid.down : 0, scale_inv, context);
 }

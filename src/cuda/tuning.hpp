@@ -16,9 +16,10 @@ inline std::uint32_t early_blocks(std::int64_t blocks, int resident) {
   return blocks <= std::int64_t{tuned(Knob::EarlyWaves, 2)} * resident ? resident / 2 : 0;
 }
 
-// The rows from one tile to the next below, for transposed data of this pitch and element size.
+// The rows from one tile to the next below, for transposed data of this pitch and element size. An overlap
+// gains up to 0.3, except for bytes of which every other line starts on a sector anyway.
 inline int tile_step(std::int64_t rows, std::int64_t pitch, int size) {
-  const bool overlap = tuned(Knob::TileOverlap, true) && rows > kTile && pitch % 32 != 0;
+  const bool overlap = tuned(Knob::TileOverlap, true) && rows > kTile && pitch % (size == 1 ? 16 : 32) != 0;
   return overlap ? kTile - 32 / size : kTile;
 }
 
@@ -37,8 +38,10 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
   if (cols <= ShortRow::kCols) return RowLaunch{RowHold::OneShortRow, 16, threads / 16};
   if (cols <= ShortSegment::kCols) return RowLaunch{RowHold::ThreeVectors, 32, threads / 32};
   const std::int64_t segments = numerics::ceil_div(cols, Segment::kCols);
-  // Two segments for a warp score about 0.15 less than one, so they are only for rows that need them.
-  const bool two = packed && 32 * segments > kMostRowThreads;
+  // Two segments for a warp score about 0.04 less than one, except where an SM holds just two rows that leave
+  // a fifth of its registers idle.
+  const bool two = packed && (32 * segments > kMostRowThreads ||
+                              tuned(Knob::TwoSegments, segments >= 11 && segments <= 13));
   const std::int64_t lanes = 32 * (two ? numerics::ceil_div(segments, 2) : segments);
   if (lanes > kMostRowThreads) return std::nullopt;
   return RowLaunch{two ? RowHold::TwoSegments : RowHold::OneSegment, static_cast<int>(lanes),
@@ -48,7 +51,7 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
 // Whether a thread for each vector is quicker: for as long as all the rows are on the card at once.
 inline bool few_rows(std::int64_t rows, std::int64_t cols, int sm_count) {
   return cols > ShortRow::kCols && cols <= std::int64_t{kMostFewRowThreads} * kVec &&
-         rows <= tuned(Knob::FewRows, sm_count);
+         rows <= tuned(Knob::FewRows, 2 * sm_count);
 }
 
 // Up to here the input stays in L2, and statistics and tiles in two launches beat the lookahead kernel, whose
@@ -85,7 +88,22 @@ inline int backward_teams(int team_size) {
                     kStagedThreads / team_size);
 }
 
-inline int backward_depth(int /*batch_bytes*/) { return std::clamp(tuned(Knob::BackwardDepth, 1), 1, 2); }
+// One batch in shared memory and the next in L2 beats two in shared memory by 0.04, except with `add`.
+inline int backward_depth(bool has_add) {
+  return std::clamp(tuned(Knob::BackwardDepth, has_add ? 2 : 1), 1, 2);
+}
+
+// Marking the inputs to leave L2 first costs up to 0.06, but keeps large partial sums there, which gains
+// more.
+inline bool backward_streams(std::int64_t cols, int depth) {
+  return tuned(Knob::BackwardStreams, depth == 1 && cols > 6144);
+}
+
+// As few blocks as need no more turns than all the SMs would: a last turn for a handful of them is slow.
+inline std::int64_t backward_blocks(std::int64_t batches, std::int64_t most) {
+  if (batches <= most || !tuned(Knob::BackwardEven, true)) return std::min(batches, most);
+  return numerics::ceil_div(batches, numerics::ceil_div(batches, most));
+}
 
 // ---- The column reduction
 

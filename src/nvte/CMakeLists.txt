@@ -8,8 +8,7 @@ add_library(fuse8_nvte SHARED $<TARGET_OBJECTS:fuse8_nvte_operations>
   handles/tensors.cpp)
 add_library(fuse8::nvte ALIAS fuse8_nvte)
 set_target_properties(fuse8_nvte PROPERTIES EXPORT_NAME nvte)
-target_include_directories(fuse8_nvte PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_include_directories(fuse8_nvte PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 add_library(fuse8_overlay SHARED $<TARGET_OBJECTS:fuse8_nvte_operations> overlay/host.cpp overlay/log.cpp)
 target_link_libraries(fuse8_overlay PRIVATE ${CMAKE_DL_LIBS})

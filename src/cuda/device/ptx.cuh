@@ -115,11 +115,19 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* p) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(p));
 }
 
-// Copies up to 16 bytes to shared memory without a register, and fills the rest of the 16 with zeros. It
-// takes no cache policy: with one, CUDA 13.0's assembler can emit an illegal instruction.
-__device__ __forceinline__ void copy_async(void* shared, const char* p, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(p),
-               "r"(bytes)
+// An address for `copy_async`. The mask changes nothing, but keeps the assembler from splitting off a part
+// that is uniform over the warp: beside a cache policy, CUDA 13.0's turns that into an illegal instruction.
+__device__ __forceinline__ std::uint32_t copy_target(const void* shared) {
+  std::uint32_t address = shared_address(shared);
+  asm volatile("and.b32 %0, %0, 0x7FFFFFFF;" : "+r"(address));
+  return address;
+}
+
+// Copies up to 16 bytes to shared memory without a register, and fills the rest of the 16 with zeros.
+__device__ __forceinline__ void copy_async(std::uint32_t target, const char* p, int bytes,
+                                           CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(p),
+               "r"(bytes), "l"(policy.bits)
                : "memory");
 }
 __device__ __forceinline__ void copy_async(float* shared, const float* p, bool wanted) {

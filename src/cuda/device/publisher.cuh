@@ -122,8 +122,11 @@ class Publisher {
     __syncwarp();
     each_piece<Shape>(base, [&](int /*n*/, const Piece<Access, Shape>& piece, char* x, char* residual) {
       const int count = piece.count(0) + Run<Shape>::lane() * kVec;
-      Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count);
-      if (has_residual()) Run<Shape>::fetch(residual, in_.dtype, start(piece, in_.residual), count);
+      // The tiles read x again, unless they read the sum.
+      if (!has_residual())
+        return Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count, cache_policy(true));
+      Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count, streaming());
+      Run<Shape>::fetch(residual, in_.dtype, start(piece, in_.residual), count, streaming());
     });
     commit_copies();
   }

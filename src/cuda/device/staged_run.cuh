@@ -14,14 +14,16 @@ struct StagedRun {
   static constexpr int kCols = kLanes * kVectors * kVec;
 
   // `count` is the number of elements from `from` to the end of the row. The rest arrive as zeros.
-  static __device__ __forceinline__ void fetch(char* slot, DType dtype, const char* from, int count) {
+  static __device__ __forceinline__ void fetch(char* slot, DType dtype, const char* from, int count,
+                                               CachePolicy policy) {
     const int size = element_size<Access>(dtype);
     const int shift = shift_of(from);
     const int own = 16 * lane();
     const int left = (count > 0 ? min(count, kCols) * size + shift : 0) - own;
+    const std::uint32_t target = copy_target(slot + own);
     const auto copy = [&](int offset) {
       const int bytes = Access::kAligned ? (offset < left ? 16 : 0) : min(max(left - offset, 0), 16);
-      copy_async(slot + own + offset, from - shift + own + offset, bytes);
+      copy_async(target + offset, from - shift + own + offset, bytes, policy);
     };
 #pragma unroll
     for (int n = 0; n < 2 * kVectors; ++n) {

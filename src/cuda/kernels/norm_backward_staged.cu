@@ -62,7 +62,7 @@ class StagedRows {
                  (mean ? params_.mu : params_.rsigma) + nth(row, i), nth(row, i) < params_.rows);
     }
     each_run(row, [&](Matrix which, int n, const char* from, int count) {
-      Run::fetch(batch + layout().offset(which, n), kType, from, count);
+      Run::fetch(batch + layout().offset(which, n), kType, from, count, cache_policy(!params_.streams));
     });
     commit_copies();
   }
@@ -198,6 +198,16 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
 #pragma unroll
   for (int which = 0; which < (kCentered ? 2 : 1); ++which) {
     if (params.partials[which] == nullptr) continue;
+    if (kVectors > 1 && team.per_block() == 1) {
+      auto* const partials = reinterpret_cast<char*>(block_partials(params, which).data);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        const int col = team.col(v, kVectors);
+        store_floats<true, 32>(DType::F32, partials + col * sizeof(float), column_sums[which][v],
+                               params.cols - col, cache_policy(true));
+      }
+      continue;
+    }
     __syncthreads();
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {

@@ -10,40 +10,37 @@
 namespace fuse8::cuda {
 namespace {
 
+// With `live` false it touches no global memory.
 template <class Access>
-__global__ void __launch_bounds__(kMostFewRowThreads)
-    norm_few_rows(const __grid_constant__ NormRowsParams params) {
+__device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool live) {
   __shared__ Moments segments[kMostFewRowThreads * kVec / Segment::kCols];
-  admit_successor();
   const StatsParams& in = params.stats;
   const std::int64_t row = blockIdx.x;
-  const int col = static_cast<int>(threadIdx.x) * kVec;
-  const int count = in.cols - col;
-  const char* const own = in.x.data + row * in.x.pitch + col * element_size<Access>(in.dtype);
-  const unsigned warp = threadIdx.x / 32;
+  const int col = static_cast<int>(thread_x()) * kVec;
+  const int count = live ? in.cols - col : 0;
+  const unsigned warp = thread_x() / 32;
   const bool measures = warp < in.segments.value;
   Piece<Access, Segment> piece;
-  piece.locate(in, row, static_cast<int>(warp), measures);
-  if (params.start.early_blocks > 0) prefetch_l2(own, count > 0);
-  if (!await_predecessor(params.start.noop)) return;
-
+  piece.locate(in, row, static_cast<int>(warp), measures && live);
   piece.load(in, in.x, cache_policy(true));
+  const char* const own = in.x.data + row * in.x.pitch + col * element_size<Access>(in.dtype);
   const auto raw = Access::load(in.dtype, {own, count, in.x.end}, cache_policy(true));
-  const float scale = tensor_scale(params.format, params.target);
+  prefetch_l2(own, !live && col < in.cols);
+  const float scale = live ? tensor_scale(params.format, params.target) : 1.0F;
   const Affine affine = load_affine<true>(params.weights, col, count);
   if (measures) {
     visit_centered(in, [&](auto centered) {
       Vec x[Segment::kVectors];
       piece.decode(in, x);
       const Moments moments = piece.template moments<decltype(centered)::value>(x);
-      if (threadIdx.x % 32 == 0) segments[warp] = moments;
+      if (thread_x() % 32 == 0) segments[warp] = moments;
     });
   }
-  const Vec x = Access::decode(in.dtype, raw);
   __syncthreads();
 
   const RowStats stats =
       row_stats(in, in.segments.value > 1 ? merge_segments<1>(segments, in.segments.value) : segments[0]);
+  const Vec x = Access::decode(in.dtype, raw);
   const Vec y = make_vec([&](int k) {
     return numerics::norm_output(x[k], stats.mu, stats.rsigma, affine.g[k], affine.beta[k]);
   });
@@ -51,14 +48,27 @@ __global__ void __launch_bounds__(kMostFewRowThreads)
   visit_encoder(params.format.dtype, scale, [&](int size, auto&& encode) {
     store_words<true, 32>(z.data + row * z.pitch + col * size, encode(y), count);
   });
-  if (threadIdx.x == blockDim.x - 1) {
+  if (live && thread_x() == blockDim.x - 1) {
     store_stats(in, row, stats);
     if (row == 0) write_scale_inv(params.target, scale);
   }
   if (params.target.amax == nullptr) return;
   BlockAmax::post(max_magnitude(0.0F, y));
   __syncthreads();
-  BlockAmax::commit(params.format, params.target);
+  if (live) BlockAmax::commit(params.format, params.target);
+}
+
+// A block that starts early first runs dry, which fetches its code and its arguments while it has to wait.
+template <class Access>
+__global__ void __launch_bounds__(kMostFewRowThreads)
+    norm_few_rows(const __grid_constant__ NormRowsParams params) {
+  admit_successor();
+#pragma unroll 1
+  for (int live = params.start.early_blocks == 0 ? 1 : 0; live < 2; ++live) {
+    if (live != 0 && !await_predecessor(params.start.noop)) return;
+    normalize_row<Access>(params, pinned(live) != 0);
+    __syncthreads();
+  }
 }
 
 }  // namespace

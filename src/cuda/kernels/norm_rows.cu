@@ -21,9 +21,11 @@ class RowBlock {
   static constexpr int kVectors = Shape::kVectors;
   // The vectors that are in FP32 at once on their way out. With all of them, a thread's registers would
   // spill.
-  static constexpr int kChunk = Access::kAligned ? 2 : 4;
+  static constexpr int kChunk = kRows > 1 ? 4 : 2;
   static __device__ constexpr int end_of(int first) { return std::min(first + kChunk, kPieces * kVectors); }
   using Values = Vec[kChunk];
+  // Between the two passes, rows wait packed if that takes fewer registers.
+  static constexpr bool kStaysPacked = Access::kRegisters < kVec;
 
  public:
   __device__ __forceinline__ RowBlock(const NormRowsParams& params, unsigned first_row)
@@ -46,12 +48,13 @@ class RowBlock {
 
     const float scale = tensor_scale(params_.format, params_.target);
     Moments moments[kPieces];
+#pragma unroll
+    for (int n = 0; n < kPieces && !kStaysPacked; ++n) pieces_[n].decode(in_, decoded_[n]);
     visit_centered(in_, [&](auto centered) {
 #pragma unroll
       for (int n = kPieces - 1; n >= 0; --n) {
-        Vec x[kVectors];
-        pieces_[n].decode(in_, x);
-        moments[n] = pieces_[n].template moments<decltype(centered)::value>(x);
+        if constexpr (kStaysPacked) pieces_[n].decode(in_, decoded_[n]);
+        moments[n] = pieces_[n].template moments<decltype(centered)::value>(decoded_[n]);
       }
     });
     if constexpr (std::is_same_v<Shape, Segment>) {
@@ -107,8 +110,8 @@ class RowBlock {
           affine = load(std::int64_t{piece.col(0)} + v * Shape::kStep, piece.count(v));
         const RowStats row = stats[n / kVectors % kRows];
         auto raw = pieces_[n / kVectors].raw[v];
-        forget_origin(raw);
-        const Vec x = Access::decode(in_.dtype, raw);
+        if constexpr (kStaysPacked) forget_origin(raw);
+        const Vec x = kStaysPacked ? Access::decode(in_.dtype, raw) : decoded_[n / kVectors][v];
         values[n - first] = make_vec([&](int k) {
           return numerics::norm_output(x[k], row.mu, row.rsigma, affine.g[k], affine.beta[k]);
         });
@@ -141,12 +144,13 @@ class RowBlock {
   const StatsParams& in_;
   unsigned row_;
   Piece<Access, Shape> pieces_[kPieces];
+  Vec decoded_[kPieces][kVectors];
 };
 
 template <class Access, class Shape, int kRows, int kSpans>
-__global__ void __maxnreg__(kSpans > 1         ? 80
-                            : Access::kAligned ? 64
-                                               : 80)
+__global__ void __maxnreg__(kSpans > 1 || !Access::kAligned                   ? 80
+                            : Shape::kVectors == 3 && Access::kRegisters == 4 ? 56
+                                                                              : 64)
     norm_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();
   RowBlock<Access, Shape, kRows, kSpans> block(params, blockIdx.x * blockDim.y * kRows);

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
     Tile tile = tile_at<kSink != SinkKind::Block>(tiles.grid, has_tile ? item - params.lead : 0,
                                                   tiles.target.rows, tiles.target.cols);
     Source source(tiles.source, tiles.target, tile);
-    TileEngine<Source, kSink> engine(source, tile, tiles.format, tiles.target);
+    TileEngine<Source, kSink, 64> engine(source, tile, tiles.format, tiles.target);
     const bool loads_early = has_tile && !has_residual;
     if (loads_early) engine.load(0);
 
