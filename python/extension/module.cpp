@@ -105,7 +105,7 @@ void flip_and_sum(Arg x, std::uintptr_t scale_inv, Arg out, Arg dbias, Arg conte
       c.context());
 }
 
-void swap(Arg x, Count first, Count second, Arg out, Arg context) {
+void reorder(Arg x, Count first, Count second, Arg out, Arg context) {
   const Call c(context);
   run(swap_first_dims, c.view(x), first, second, c.view(out), c.context());
 }
@@ -150,7 +150,7 @@ void define_module(nb::module_& m) {
   define(m, "norm_backward", backward);
   define(m, "transpose", flip);
   define(m, "transpose_dbias", flip_and_sum);
-  define(m, "swap_first_dims", swap);
+  define(m, "swap_first_dims", reorder);
   define(m, "compute_amax", find_amax);
   define(m, "compute_scale", find_scale);
   define(m, "update_delayed_scales", roll);

@@ -14,7 +14,6 @@ struct Launch {
   int shared_bytes = 0;
   bool needs_both_partials = false;
   bool sums_in_shared = false;
-  int depth = 0;
 };
 
 struct BackwardPlan : NormPlan {
@@ -45,14 +44,8 @@ std::optional<Launch> staged_launch(const NormBackward& args, bool is_aligned,
   const int threads = teams * team.size;
   const int batch_bytes = threads / batch.lanes * batch.bytes(args.add.present());
   const int other_bytes = team.size * batch.vectors * kVectorBytes + shift_bytes(threads, is_aligned);
-  const int depth = std::min(tuning::backward_depth(args.add.present()),
-                             (card.shared_bytes - kReservedBytes - other_bytes) / batch_bytes);
-  if (depth < 1) return std::nullopt;
-  return Launch{.kernel = kernel,
-                .teams = teams,
-                .batch_rows = teams * batch.rows,
-                .shared_bytes = other_bytes + depth * batch_bytes,
-                .depth = depth};
+  if (batch_bytes + other_bytes + kReservedBytes > card.shared_bytes) return std::nullopt;
+  return Launch{kernel, teams, teams * batch.rows, batch_bytes + other_bytes};
 }
 
 Launch general_launch(const NormBackward& args, bool is_aligned, int team_size, const Card& card) {
@@ -110,8 +103,8 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
                             .x_dtype = args.x.dtype,
                             .dz_dtype = args.dz.dtype,
                             .add_dtype = args.add.dtype,
-                            .streams = tuning::backward_streams(args.x.cols, launch.depth),
-                            .depth = launch.depth,
+                            .streams = tuning::backward_streams(args.x.cols * size_of(args.x.dtype),
+                                                                args.mu.present(), args.add.present()),
                             .sums_in_shared = launch.sums_in_shared,
                             .noop = context.noop};
   ReduceParams sums{.accumulate = args.accumulate, .rows = blocks, .cols = args.x.cols, .noop = context.noop};

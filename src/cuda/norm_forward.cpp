@@ -34,7 +34,8 @@ Choice choose(const NormForward& args, bool is_aligned, int sm_budget) {
   // The row kernel has no loop over rows, which would cost it a fifth of its speed, so its grid cannot be
   // capped.
   if (sm_budget > 0 && sm_budget < gpu.sm_count) return choice;
-  choice.rows = tuning::row_launch(args.x.cols, is_aligned && size_of(args.x.dtype) == 2);
+  choice.rows = tuning::row_launch(args.x.cols, is_aligned && size_of(args.x.dtype) == 2,
+                                   variant.sink == SinkKind::Fp8);
   if (choice.rows) choice.rows_kernel = norm_rows_kernel(variant, choice.rows->hold);
   return choice;
 }
@@ -140,8 +141,8 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   const std::int64_t tiles = tile_count_of(grid);
   const std::int64_t least_lead = std::int64_t{grid.across.value} * (grid.step == kTile ? 1 : 2);
   const std::int64_t tile_bytes = std::int64_t{grid.step} * kTile * size_of(args.x.dtype);
-  params.lead =
-      static_cast<std::uint32_t>(std::min(std::max(least_lead, tuning::lead_bytes() / tile_bytes), tiles));
+  params.lead = static_cast<std::uint32_t>(
+      std::min(std::max(least_lead, tuning::lead_bytes(args.x.cols) / tile_bytes), tiles));
   params.tiles.source.read_again = grid.step != kTile;
 
   const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);

@@ -268,7 +268,6 @@ struct NormBackwardParams {
   DType dz_dtype;
   DType add_dtype;
   bool streams;  // Staged kernel: the inputs leave L2 first.
-  int depth;     // Staged kernel: the batches that shared memory holds, 1 or 2.
 
   bool sums_in_shared;  // General kernel: otherwise it has one team, which adds into `partials`.
   const float* noop;

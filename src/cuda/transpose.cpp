@@ -19,7 +19,12 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .start = queue.start(tile_count_of(grid), 4)};
     const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
 
-    queue.launch(kernel, tile_shape(tile_count_of(params.grid), size_of(x.dtype), true), params);
+    Shape shape = tile_shape(tile_count_of(grid), size_of(x.dtype), true);
+    if (aligned(x) && grid.step == kTile)
+      shape.shared_bytes =
+          std::max(shape.shared_bytes,
+                   tuning::transpose_shared_bytes(shape.blocks, queue.card().sm_count, dbias.out.present()));
+    queue.launch(kernel, shape, params);
   }
   finish_dbias(queue, dbias, x.rows > 0 ? grid.down : 0, scale_inv, context);
 }

@@ -23,6 +23,11 @@ inline int tile_step(std::int64_t rows, std::int64_t pitch, int size) {
   return overlap ? kTile - 32 / size : kTile;
 }
 
+// Shared memory that leaves room for three blocks on an SM. A long transpose of bytes gains 0.01 over six.
+inline int transpose_shared_bytes(std::int64_t tiles, int sm_count, bool has_sums) {
+  return !has_sums && tiles > 12 * std::int64_t{sm_count} ? 56 * 1024 : 0;
+}
+
 // ---- Norm forward
 
 struct RowLaunch {
@@ -32,7 +37,7 @@ struct RowLaunch {
 };
 
 // Nothing where the row does not fit in a block's registers.
-inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
+inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed, bool fp8) {
   const int threads = static_cast<int>(std::bit_floor(std::clamp(tuned(Knob::RowBlock, 128U), 32U, 512U)));
   if (cols <= TinyRow::kCols) return RowLaunch{RowHold::FourTinyRows, 16, threads / 16};
   if (cols <= ShortRow::kCols) return RowLaunch{RowHold::OneShortRow, 16, threads / 16};
@@ -41,7 +46,7 @@ inline std::optional<RowLaunch> row_launch(std::int64_t cols, bool packed) {
   // Two segments for a warp score about 0.04 less than one, except where an SM holds just two rows that leave
   // a fifth of its registers idle.
   const bool two = packed && (32 * segments > kMostRowThreads ||
-                              tuned(Knob::TwoSegments, segments >= 11 && segments <= 13));
+                              tuned(Knob::TwoSegments, fp8 && segments >= 11 && segments <= 13));
   const std::int64_t lanes = 32 * (two ? numerics::ceil_div(segments, 2) : segments);
   if (lanes > kMostRowThreads) return std::nullopt;
   return RowLaunch{two ? RowHold::TwoSegments : RowHold::OneSegment, static_cast<int>(lanes),
@@ -60,7 +65,9 @@ inline std::int64_t two_pass_bytes() { return tuned<std::int64_t>(Knob::TwoPassK
 
 // How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
 // leave L2 before their tiles read them.
-inline std::int64_t lead_bytes() { return tuned<std::int64_t>(Knob::LeadKb, 7168) * 1024; }
+inline std::int64_t lead_bytes(std::int64_t cols) {
+  return tuned<std::int64_t>(Knob::LeadKb, cols <= 4096 ? 6144 : 7680) * 1024;
+}
 
 // ---- Norm backward
 
@@ -88,21 +95,19 @@ inline int backward_teams(int team_size) {
                     kStagedThreads / team_size);
 }
 
-// One batch in shared memory and the next in L2 beats two in shared memory by 0.04, except with `add`.
-inline int backward_depth(bool has_add) {
-  return std::clamp(tuned(Knob::BackwardDepth, has_add ? 2 : 1), 1, 2);
+// Whether the inputs are marked to leave L2 first. That costs narrow rows up to 0.06, but gains wide ones as
+// much, whose partial sums then stay there.
+inline bool backward_streams(std::int64_t row_bytes, bool centered, bool has_add) {
+  return tuned(Knob::BackwardStreams, row_bytes > (has_add ? 16 : centered ? 12 : 2) * 1024);
 }
 
-// Marking the inputs to leave L2 first costs up to 0.06, but keeps large partial sums there, which gains
-// more.
-inline bool backward_streams(std::int64_t cols, int depth) {
-  return tuned(Knob::BackwardStreams, depth == 1 && cols > 6144);
-}
-
-// As few blocks as need no more turns than all the SMs would: a last turn for a handful of them is slow.
+// A last turn for a handful of blocks is slow, so use as few as need no more turns than all the SMs would.
+// With many turns that would cost more in idle SMs than it saves.
 inline std::int64_t backward_blocks(std::int64_t batches, std::int64_t most) {
-  if (batches <= most || !tuned(Knob::BackwardEven, true)) return std::min(batches, most);
-  return numerics::ceil_div(batches, numerics::ceil_div(batches, most));
+  if (batches <= most) return batches;
+  const std::int64_t turns = numerics::ceil_div(batches, most);
+  const std::int64_t even = numerics::ceil_div(batches, turns);
+  return tuned(Knob::BackwardEven, turns <= 24 || even + 2 >= most) ? even : most;
 }
 
 // ---- The column reduction

@@ -3,8 +3,8 @@
 // Bytes  x, dz and add are read once and dx is written once.
 // Plan   One block for each SM walks over batches of rows. A thread keeps the same columns throughout, so
 //        their dgamma and dbeta stay in its registers. Those leave little room for a batch, so both passes
-//        read it from shared memory, where the next batches arrive meanwhile. A warp reads back only what it
-//        copied itself, so that needs no barrier.
+//        read it from shared memory while the next one comes into L2, which beats a second place in shared
+//        memory. A warp reads back only what it copied itself, so that needs no barrier.
 // Order  Each block leaves one row of partial sums, and the reduction kernel adds them in a fixed order.
 #include "cuda/device/row_grad.cuh"
 #include "cuda/device/staged_run.cuh"
@@ -29,13 +29,9 @@ class StagedRows {
       : params_(params), team_(team), first_col_(team.col(0, kVectors) - Run::lane() * kVec) {}
 
   __device__ __forceinline__ bool has_add() const { return params_.add.data != nullptr; }
-  // The place of this group's batch number `turn`, and the end of all the block's.
-  __device__ __forceinline__ char* batch(int turn) const {
-    return dynamic_shared() + (thread_in_block() / kLanes * params_.depth + turn) * layout().bytes(has_add());
-  }
-  __device__ __forceinline__ char* end() const {
-    return dynamic_shared() + blockDim.x * blockDim.y / kLanes * params_.depth * layout().bytes(has_add());
-  }
+  // The place of this group's batch, and the end of all the block's.
+  __device__ __forceinline__ char* batch() const { return batch_of(thread_in_block() / kLanes); }
+  __device__ __forceinline__ char* end() const { return batch_of(blockDim.x * blockDim.y / kLanes); }
 
   // Teams take neighbouring rows, so that narrow ones still load contiguous memory.
   __device__ __forceinline__ std::int64_t nth(std::int64_t row, int i) const {
@@ -67,11 +63,6 @@ class StagedRows {
     commit_copies();
   }
 
-  __device__ __forceinline__ void wait() const {
-    params_.depth == 1 ? wait_for_copies<0>() : wait_for_copies<1>();
-    __syncwarp();
-  }
-
   static __device__ __forceinline__ RowStats read_stats(const char* batch, int i, bool centered) {
     const RowStats& stats = reinterpret_cast<const RowStats*>(batch)[i];
     return {centered ? stats.mu : 0.0F, stats.rsigma};
@@ -84,6 +75,10 @@ class StagedRows {
 
  private:
   using Run = StagedRun<Access, kLanes, kVectors>;
+
+  __device__ __forceinline__ char* batch_of(unsigned group) const {
+    return dynamic_shared() + group * layout().bytes(has_add());
+  }
 
   __device__ __forceinline__ const char* start(Matrix which, std::int64_t row) const {
     const In& matrix = which == kX ? params_.x : which == kDz ? params_.dz : params_.add;
@@ -130,9 +125,8 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   std::int64_t row = blockIdx.x * batch_rows + team.index;
   rows.prefetch(row);
   if (!await_predecessor(params.noop)) return;
-#pragma unroll 1
-  for (int turn = 0; turn < params.depth; ++turn)
-    rows.fetch(rows.batch(turn), row + turn * stride, kCentered);
+  char* const batch = rows.batch();
+  rows.fetch(batch, row, kCentered);
   if (team.index == 0) {
     visit_weights<kAligned>(gamma_only(params.weights), [&](auto&& load) {
       Vec g[kVectors];
@@ -147,11 +141,10 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
 
   Vec column_sums[2][kVectors] = {};
 #pragma unroll 1
-  for (int turn = 0; row < params.rows + (kRows > 1 ? team.index : 0); row += stride) {
-    char* const batch = rows.batch(turn);
-    if (params.depth == 1) rows.prefetch(row + stride);
-    rows.wait();
-    turn ^= params.depth - 1;
+  for (; row < params.rows + (kRows > 1 ? team.index : 0); row += stride) {
+    rows.prefetch(row + stride);
+    wait_for_copies<0>();
+    __syncwarp();
     RowStats stats[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) stats[i] = rows.read_stats(batch, i, kCentered);
@@ -189,7 +182,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
       }
     }
     __syncwarp();
-    rows.fetch(batch, row + params.depth * stride, kCentered);
+    rows.fetch(batch, row + stride, kCentered);
   }
 
   auto* const stage = reinterpret_cast<float4*>(dynamic_shared());
