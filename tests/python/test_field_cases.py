@@ -72,12 +72,12 @@ def test_strided_parameters(recipe, device):
 
 @pytest.mark.parametrize("tokens", [0, 1, 50])
 def test_token_counts(tokens, recipe, device, monkeypatch):
-    empty = torch.empty
+    empty = torch.empty_strided
 
     def dirty(*args, **kwargs):
         # Padding that is left as it was allocated is NaN in every format.
         tensor = empty(*args, **kwargs)
-        tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(0xFF)
         return tensor
 
     x, dy = torch.randn(2, tokens, 712, device=device)
@@ -85,7 +85,8 @@ def test_token_counts(tokens, recipe, device, monkeypatch):
         (f8.Linear(712, 712, recipe=recipe), 5e-3),
         (f8.LayerNormMLP(712, 100, "geglu", recipe), 1e-2 if device == "cpu" else 0.1),
     ]
-    monkeypatch.setattr(torch, "empty", dirty)
+    monkeypatch.setattr("fuse8.torch._prepared._entries", {})
+    monkeypatch.setattr(torch, "empty_strided", dirty)
     for layer, tolerance in layers:
         results = step(randomize_norms(layer).to(device), x, dy)
         for key, expected in ref.layer_step(layer, name_of(recipe), x, dy).items():

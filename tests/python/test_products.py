@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 from torch_support import E4M3, E5M2, RECIPES, error, needs_cuda, step
 
 import fuse8.torch as f8
-from fuse8.torch import _product, _stage
+from fuse8.torch import _prepared, _product, _stage
 
 
 def check_as_on_cuda(function, *args, **kwargs):
@@ -61,6 +61,7 @@ def products(monkeypatch):
             a, b, [s.repeat_interleave(128, 1) for s in (scale_a, scale_b)], bias, output_dtype, False
         )
 
+    monkeypatch.setattr(_prepared, "_entries", {})
     monkeypatch.setattr(_stage, "is_emulated", lambda *arguments: False)
     monkeypatch.setattr(torch, "_scaled_mm", first_version)
     if scaled_mm_v2 is not None:

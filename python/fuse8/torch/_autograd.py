@@ -9,10 +9,19 @@ import torch
 from torch import Tensor
 
 from fuse8.torch import _passes as passes
-from fuse8.torch._library import as_bytes, can_call_directly, define, filled, refuse_double_backward
+from fuse8.torch._library import (
+    as_bytes,
+    can_call_directly,
+    define,
+    filled,
+    quick_apply,
+    refuse_double_backward,
+)
 from fuse8.torch._native import E4M3
-from fuse8.torch._passes import Grads, Kept
+from fuse8.torch._passes import Backward, Forward, Grads, Kept
 from fuse8.torch._plan import PLAN_SCHEMA, Plan, first_of
+from fuse8.torch._prepared import prepared
+from fuse8.torch._recipes import Numerics
 from fuse8.torch._state import LayerState, reuse, state_of
 
 _KEPT = len(Kept._fields)
@@ -29,22 +38,17 @@ class NormArguments(NamedTuple):
 NO_NORM = NormArguments("", 0.0, None, None)
 
 
-def _needs_input(plan: Plan) -> bool:
-    return bool(plan.norm) and (plan.passes_weight or plan.weight_grad)
-
-
 def _split(
     plan: Plan, weights: Sequence[Tensor], has_biases: bool, grads: Grads
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """A gradient for each weight, and one for each bias."""
     first = first_of(plan, weights)
-
-    def pieces(stacked: Tensor | None, wanted: bool) -> list[Tensor | None]:
-        if stacked is None or not wanted:
-            return [None] * len(first)
-        return [stacked] if len(first) == 1 else list(stacked.split_with_sizes([w.shape[0] for w in first]))
-
-    dweights, dbiases = pieces(grads.weight, plan.weight_grad), pieces(grads.bias, plan.bias_grad)
+    dweights = [grads.weight if plan.weight_grad else None]
+    dbiases = [grads.bias if plan.bias_grad else None]
+    if len(first) > 1:
+        sizes = [weight.shape[0] for weight in first]
+        for pieces in (dweights, dbiases):
+            pieces[:] = [None] * len(sizes) if pieces[0] is None else pieces[0].split_with_sizes(sizes)
     if plan.activation:
         dweights.append(grads.out_weight if plan.out_weight_grad else None)
         dbiases.append(grads.out_bias if plan.out_bias_grad else None)
@@ -55,33 +59,39 @@ class _FP8Layer(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[Plan, list[LayerState], int],
         x: Tensor,
+        call: tuple[Forward, list[LayerState]],
         gamma: Tensor | None,
         beta: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
-        plan, states, count = ctx.call = call
-        weights, biases = parameters[:count], parameters[count:]
-        y, kept = passes.forward(plan, x, gamma, beta, weights, biases, states)
-        ctx.has_biases = bool(biases)
-        ctx.save_for_backward(x if _needs_input(plan) else None, gamma, beta, *kept, *weights)
+        forward, states = call
+        weights, biases = parameters[: forward.count], parameters[forward.count :]
+        y, kept = forward.run(x, gamma, beta, weights, biases, states)
+        ctx.call = forward.plan, states, bool(biases)
+        ctx.save_for_backward(x if forward.needs_input else None, gamma, beta, *kept, *weights)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        plan, states, _ = ctx.call
+        plan, states, has_biases = ctx.call
         refuse_double_backward(plan.operation)
         x, gamma, beta, *rest = ctx.saved_tensors
         weights = rest[_KEPT:]
-        grads = passes.backward(plan, dy, x, gamma, beta, weights, Kept(*rest[:_KEPT]), states)
-        dweights, dbiases = _split(plan, weights, ctx.has_biases, grads)
-        return None, grads.input, grads.gamma, grads.beta, *dweights, *dbiases
+        # Looked up by the tensors as they are now, since a parameter's `data` may have been replaced.
+        backward = prepared(Backward, (plan,), dy, x, gamma, beta, *weights)
+        grads = backward.run(dy, x, gamma, beta, weights, rest[:_KEPT], states)
+        dweights, dbiases = _split(plan, weights, has_biases, grads)
+        return grads.input, None, grads.gamma, grads.beta, *dweights, *dbiases
+
+
+_apply = quick_apply(_FP8Layer)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     x, gamma, beta, weights, biases, keys, *fields = arguments
-    y, kept = passes.forward(Plan(*fields), x, gamma, beta, weights, biases, [state_of(key) for key in keys])
+    forward = prepared(Forward, (Plan(*fields), len(weights)), x, gamma, beta, *weights, *biases)
+    y, kept = forward.run(x, gamma, beta, weights, biases, [state_of(key) for key in keys])
     return y, *map(as_bytes, filled(x, kept))
 
 
@@ -94,10 +104,9 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     dy, x, gamma, beta, weights, kept, keys, *fields = arguments
     states = [state_of(key) for key in keys]
-    kept = Kept(
-        *(t.view(E4M3) if name in _FP8_FIELDS else t for name, t in zip(Kept._fields, kept, strict=True))
-    )
-    return filled(dy, passes.backward(Plan(*fields), dy, x, gamma, beta, weights, kept, states))
+    kept = [t.view(E4M3) if name in _FP8_FIELDS else t for name, t in zip(Kept._fields, kept, strict=True)]
+    backward = prepared(Backward, (Plan(*fields),), dy, x, gamma, beta, *weights)
+    return filled(dy, backward.run(dy, x, gamma, beta, weights, kept, states))
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -110,7 +119,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.plan, ctx.has_biases, ctx.count = Plan(*fields), bool(biases), len(weights)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x if _needs_input(ctx.plan) else None, gamma, beta, *output[1:], *weights, *keys)
+    ctx.save_for_backward(x if ctx.plan.needs_input else None, gamma, beta, *output[1:], *weights, *keys)
 
 
 def _register(name: str, tags: tuple[torch.Tag, ...]) -> Any:
@@ -149,11 +158,45 @@ _layer = _register("_layer", ())
 _stateful_layer = _register("_stateful_layer", (torch.Tag.cudagraph_unsafe,))
 
 
-def _any_grad(tensors: Sequence[Tensor | None]) -> bool:
-    for tensor in tensors:  # noqa: SIM110 - a generator takes three times as long.
-        if tensor is not None and tensor.requires_grad:
-            return True
-    return False
+def _plan(
+    norm: str,
+    eps: float,
+    activation: str,
+    transposed: bool,
+    dtype: torch.dtype,
+    numerics: Numerics,
+    reusing: bool,
+    recording: bool,
+    count: int,
+    x: Tensor,
+    *parameters: Tensor | None,
+) -> Plan:
+    """`parameters` are gamma, beta, the `count` weights and the biases."""
+    wanted = [recording and parameter is not None and parameter.requires_grad for parameter in parameters]
+    weights, biases = wanted[2 : 2 + count], wanted[2 + count :]
+    shared = count - 1 if activation else count
+    return Plan(
+        norm,
+        eps,
+        activation,
+        transposed,
+        x.dtype,
+        dtype,
+        *numerics,
+        reusing,
+        recording,
+        recording and x.requires_grad,
+        any(wanted[:2]),
+        any(weights[:shared]),
+        any(biases[:shared]),
+        any(weights[shared:]),
+        any(biases[shared:]),
+    )
+
+
+def _planned_forward(*arguments: Any) -> Forward:
+    """Takes the arguments of `_plan`, which end in those of `Forward`."""
+    return Forward(_plan(*arguments), *arguments[8:])
 
 
 def run_layer(
@@ -169,35 +212,17 @@ def run_layer(
     kind, eps, gamma, beta = norm
     device_type = "cuda" if x.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else x.dtype
-    recording = torch.is_grad_enabled()
-    shared = len(weights) - 1 if activation else len(weights)
-    plan = Plan(
-        kind,
-        eps,
-        activation,
-        transposed,
-        x.dtype,
-        dtype,
-        *states[0].numerics,
-        reuse.active,
-        recording,
-        recording and x.requires_grad,
-        recording and _any_grad((gamma, beta)),
-        recording and _any_grad(weights[:shared]),
-        recording and _any_grad(biases[:shared]),
-        recording and _any_grad(weights[shared:]),
-        recording and _any_grad(biases[shared:]),
-    )
-    stateful = plan.reuse or plan.scaling == "delayed"
+    recording, numerics, reusing = torch.is_grad_enabled(), states[0].numerics, reuse.active
+    options = (kind, eps, activation, transposed, dtype, numerics, reusing, recording, len(weights))
+    parameters = (gamma, beta, *weights, *biases)
+    stateful = reusing or numerics.scaling == "delayed"
     if not stateful:
         states = []
-    y: Tensor
-    if not can_call_directly(x, gamma, beta, *weights, *biases):
-        keys = [state.key for state in states]
-        y = (_stateful_layer if stateful else _layer)(x, gamma, beta, weights, biases, keys, *plan)[0]
-    elif not recording:
-        y = passes.forward(plan, x, gamma, beta, weights, biases, states)[0]
-    else:
-        call = (plan, states, len(weights))
-        y = _FP8Layer.apply(call, x, gamma, beta, *weights, *biases)  # type: ignore[no-untyped-call]
-    return y
+    if not can_call_directly(x, *parameters):
+        keys, plan = [state.key for state in states], _plan(*options, x, *parameters)
+        y: Tensor = (_stateful_layer if stateful else _layer)(x, gamma, beta, weights, biases, keys, *plan)[0]
+        return y
+    forward = prepared(_planned_forward, options, x, *parameters)
+    if recording:
+        return _apply(x, (forward, states), *parameters)
+    return forward.run(x, gamma, beta, weights, biases, states)[0]

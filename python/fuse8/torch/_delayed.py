@@ -84,28 +84,38 @@ def _update(recipe: DelayedScaling, device: torch.device, histories: list[Histor
     """Rolls the histories side by side, so that the launches do not grow with the layers."""
     count, length = len(histories), recipe.history_length
     tables = [history.table for history in histories]
-    old = torch.stack([table.to(device) for table in tables], dim=2)
+    # Only a group's layers can be on several devices.
+    old = torch.stack(tables if recipe.group is None else [table.to(device) for table in tables], dim=2)
     latest = old[0]
     if recipe.group is not None:
         torch.distributed.all_reduce(latest, torch.distributed.ReduceOp.MAX, recipe.group)
-    new = torch.empty_like(old)
+    shape, pitch = (length + 1, ROLES, count), ROLES * count
+    new = torch.empty_strided(shape, (pitch, count, 1), dtype=torch.float32, device=device)
     call, choice = native.context(device), native.AMAX_CHOICES[recipe.amax]
+    old_address, new_address, to_scales = old.data_ptr(), new.data_ptr(), 4 * length * pitch
     for first, roles, dtype in ((INPUT, 2, native.E4M3), (GRAD, 1, recipe.grad_dtype)):
-        views = []
-        for both in (old, new):
-            columns = (both.data_ptr() + 4 * first * count, 0, length + 1, roles * count, ROLES * count)
-            views += [native.rows_of(columns, 0, length), native.rows_of(columns, length, 1)]
-        history, scale, new_history, new_scale = views
-        fp8 = native.DTYPES[dtype]
-        _core.update_delayed_scales(history, scale, new_history, new_scale, fp8, choice, recipe.margin, call)
+        source, target, cols = old_address + 4 * first * count, new_address + 4 * first * count, roles * count
+        _core.update_delayed_scales(
+            (source, 0, length, cols, pitch),
+            (source + to_scales, 0, 1, cols, pitch),
+            (target, 0, length, cols, pitch),
+            (target + to_scales, 0, 1, cols, pitch),
+            native.DTYPES[dtype],
+            choice,
+            recipe.margin,
+            call,
+        )
+    # Each layer's part is contiguous, so that one launch copies them all.
+    by_layer = torch.empty_strided(
+        shape, (ROLES, 1, ROLES * (length + 1)), dtype=torch.float32, device=device
+    )
     # A tensor that no rank has cast keeps its history and scale.
-    by_layer = old.new_empty((count, length + 1, ROLES))
-    torch.where(latest > 0, new, old, out=by_layer.permute(1, 2, 0))
-    torch._foreach_copy_(tables, by_layer.unbind())
+    torch.where(latest > 0, new, old, out=by_layer)
+    torch._foreach_copy_(tables, by_layer.unbind(2))
 
     # The one wait for the device, which ends once each tensor has shown a finite amax above zero.
     if any(history.guessed for history in histories) and not native.capturing(device):
-        for layer, known in zip(histories, (by_layer[:, -1] != 1).tolist(), strict=True):
+        for layer, known in zip(histories, (by_layer[-1] != 1).t().tolist(), strict=True):
             layer.known, layer.guessed = known, False
 
 

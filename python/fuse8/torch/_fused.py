@@ -4,6 +4,7 @@ Their parts are ordinary modules. If one is wrapped, as by LoRA, or has hooks, t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,10 +72,11 @@ class LayerNormLinear(nn.Module):
         self.linear = Linear(in_features, out_features, bias, recipe, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        norm, linear = self.norm, self.linear
+        parts: Any = self._modules  # Much faster than attributes.
+        norm, linear = parts.get("norm"), parts.get("linear")
         if can_absorb(norm) and can_join([linear]):
             return project(input, norm._arguments(), [linear])[0]
-        output: Tensor = linear(norm(input))
+        output: Tensor = self.linear(self.norm(input))
         return output
 
 
@@ -109,10 +111,11 @@ class LayerNormMLP(nn.Module):
         self.fc2 = Linear(ffn_size, hidden_size, bias, recipe, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        norm, layers = self.norm, [self.fc1, self.fc2]
+        parts: Any = self._modules  # Much faster than attributes.
+        norm, layers = parts.get("norm"), [parts.get("fc1"), parts.get("fc2")]
         if can_absorb(norm) and can_join(layers):
             return feed_forward(input, norm._arguments(), layers, self.activation)
-        hidden = self.fc1(norm(input))
+        hidden = self.fc1(self.norm(input))
         f = _UNFUSED_ACTIVATIONS[native.ACTIVATIONS[self.activation]]
         if self.activation in native.GATED_ACTIVATIONS:
             a, b = hidden.chunk(2, dim=-1)

@@ -66,6 +66,17 @@ def can_call_directly(x: Tensor, *others: Tensor | None) -> bool:
     return type(x) in _PLAIN_TYPES and (x.is_cuda or x.is_cpu)
 
 
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its Python layer, which only functorch needs. The input comes first."""
+    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    transforming, unwrap = torch._C._are_functorch_transforms_active, torch._C._functorch.unwrap_if_dead
+
+    def apply(x: Tensor, *others: Any) -> Any:
+        return function.apply(x, *others) if transforming() else bare(unwrap(x), *others)  # type: ignore[no-untyped-call]
+
+    return apply
+
+
 def refuse_double_backward(operation: str) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(

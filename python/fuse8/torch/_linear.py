@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as everywhere
 
 from fuse8.torch import _checkpoint as checkpoint
 from fuse8.torch._autograd import NO_NORM, NormArguments, run_layer
 from fuse8.torch._deferred import deferred_in
+from fuse8.torch._members import weight_and_bias
 from fuse8.torch._recipes import Recipe, to_recipe
 from fuse8.torch._state import LayerState
 
@@ -105,7 +107,6 @@ Linear._exact_type = Linear
 
 def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:
     """Whether calling the module does more than run its class's forward method."""
-    everywhere = torch.nn.modules.module
     return bool(
         module._forward_pre_hooks
         or module._backward_hooks
@@ -128,19 +129,25 @@ def can_join(layers: Sequence[Any]) -> bool:
     for layer in layers:
         if not isinstance(layer, FP8Module) or type(layer) is not layer._exact_type or has_hooks(layer):
             return False
-        if layer is not first and (
-            layer._fp8.numerics != first._fp8.numerics
-            or layer._transposed != first._transposed
-            or layer.weight.dtype != first.weight.dtype
-            or (layer.bias is None) != (first.bias is None)
-        ):
-            return False
+        if layer is not first:
+            (weight, bias), (first_weight, first_bias) = weight_and_bias(layer), weight_and_bias(first)
+            if (
+                layer._fp8.numerics != first._fp8.numerics
+                or layer._transposed != first._transposed
+                or weight.dtype != first_weight.dtype
+                or (bias is None) != (first_bias is None)
+            ):
+                return False
     return True
 
 
 def _parameters(layers: Sequence[FP8Module]) -> tuple[list[Tensor], list[Tensor]]:
-    biases = [layer.bias for layer in layers]
-    return [layer.weight for layer in layers], [] if biases[0] is None else biases
+    weights, biases = [], []
+    for layer in layers:
+        weight, bias = weight_and_bias(layer)
+        weights.append(weight)
+        biases.append(bias)
+    return weights, [] if biases[0] is None else biases
 
 
 def project(x: Tensor, norm: NormArguments, layers: Sequence[FP8Module]) -> Sequence[Tensor]:

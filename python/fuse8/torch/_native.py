@@ -3,19 +3,23 @@
 A tuple does not keep its tensor alive, so callers hold each tensor until the call has returned.
 """
 
+import functools
 import math
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 View: TypeAlias = tuple[int, int, int, int, int]
+# A view without its address.
+Matrix: TypeAlias = tuple[int, int, int, int]
 Scales: TypeAlias = tuple[int, int, int]
 Context: TypeAlias = tuple[int, int, int, int]
 Output: TypeAlias = tuple[
     View | None, View | None, int, int, int, Scales | None, Scales | None, bool, float, bool
 ]
-Source: TypeAlias = tuple[int | View | None, ...]
+Source: TypeAlias = tuple[Any, ...]
 
 E4M3 = torch.float8_e4m3fn
 E5M2 = torch.float8_e5m2
@@ -64,9 +68,29 @@ def view(x: Tensor) -> View:
     return x.data_ptr(), DTYPES[x.dtype], rows, cols, cols if x.is_contiguous() else x.stride(0)
 
 
-def corner(x: Tensor, rows: int, cols: int) -> View:
-    """The first rows and columns of a contiguous, padded matrix."""
-    return x.data_ptr(), DTYPES[x.dtype], rows, cols, x.shape[1]
+def dense(x: Tensor) -> Matrix:
+    """That of a contiguous tensor like `x`."""
+    rows, cols = extents(x)
+    return DTYPES[x.dtype], rows, cols, cols
+
+
+def viewed(x: Tensor, matrix: Matrix) -> tuple[Tensor, View]:
+    """`readable(x)` and its view, given `dense(x)`."""
+    if x.is_contiguous():
+        return x, (x.data_ptr(), *matrix)
+    x = readable(x)
+    return x, view(x)
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+) -> Callable[[], Tensor]:
+    """Makes empty tensors, which are contiguous unless `strides` is given."""
+    if strides is None:
+        strides, step = (), 1
+        for extent in reversed(shape):
+            strides, step = (step, *strides), step * (extent or 1)
+    return functools.partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=device)
 
 
 def vector(x: Tensor | None) -> View | None:
@@ -98,18 +122,18 @@ def unscaled(matrix: View | None) -> Output:
 
 def activation_source(name: str, x: View, grad: View | None = None) -> Source:
     """An activation of `x`, or its gradient. A gated one takes the two halves of each row."""
-    kind, matrices = (GATED, halves(x)) if name in GATED_ACTIVATIONS else (ACTIVATED, (x,))
-    if grad is None:
-        return kind, ACTIVATIONS[name], *matrices
-    return GATED_GRAD if kind == GATED else ACTIVATION_GRAD, ACTIVATIONS[name], grad, *matrices
+    code = ACTIVATIONS[name]
+    if name in GATED_ACTIVATIONS:
+        return (GATED, code, *halves(x)) if grad is None else (GATED_GRAD, code, grad, *halves(x))
+    return (ACTIVATED, code, x) if grad is None else (ACTIVATION_GRAD, code, grad, x)
 
 
-def context(device: torch.device) -> Context:
+def context(device: torch.device, workspace: int = 0, size: int = 0) -> Context:
     """The device's current stream."""
     index = device.index
     if index is None or device.type == "cpu":
-        return -1, 0, 0, 0
-    return index, torch._C._cuda_getCurrentRawStream(index), 0, 0
+        return -1, 0, workspace, size
+    return index, torch._C._cuda_getCurrentRawStream(index), workspace, size
 
 
 def with_workspace(call: Context, device: torch.device, size: int) -> tuple[Context, Tensor]:

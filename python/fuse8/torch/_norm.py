@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fuse8.torch import _native as native
-from fuse8.torch import _norm_kernels as norm_kernels
 from fuse8.torch._autograd import NormArguments
 from fuse8.torch._checks import check_tensor
 from fuse8.torch._functional import norm_backward, norm_forward
-from fuse8.torch._library import can_call_directly, refuse_double_backward
+from fuse8.torch._library import can_call_directly, quick_apply, refuse_double_backward
+from fuse8.torch._members import weight_and_bias, weight_of
+from fuse8.torch._norm_kernels import NormKernels
+from fuse8.torch._prepared import prepared
 
 _NAMES = {"layer": "LayerNorm", "rms": "RMSNorm"}
 
@@ -25,32 +27,64 @@ _FP32_UNDER_AUTOCAST = {
 }
 
 
+def _check(kind: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_tensor(_NAMES[kind], "weight", weight, x.device, shape=x.shape[-1:])
+    if bias is not None:
+        check_tensor(_NAMES[kind], "bias", bias, x.device, (weight.dtype,), x.shape[-1:])
+
+
+class _Call(NormKernels):
+    """A norm by itself. `dtype` is that of the output or of its gradient."""
+
+    def __init__(
+        self, kind: str, eps: float, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> None:
+        _check(kind, x, weight, bias)
+        super().__init__(kind, eps, x, weight, bias)
+        self.device, self.output = x.device, (native.DTYPES[dtype], *self.input[1:])
+        self.new_output = native.allocator(x.shape, dtype, x.device)
+        self.new_forward_workspace = native.allocator((self.forward_workspace,), torch.uint8, x.device)
+        self.new_backward_workspace = native.allocator((self.backward_workspace,), torch.uint8, x.device)
+
+
 class _Norm(torch.autograd.Function):
     """The short path for eager mode, where the host's time is as long as the kernels'."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kind: str, eps: float, dtype: torch.dtype
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[str, float, torch.dtype]
     ) -> Tensor:
-        y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-        dense = native.readable(x)
-        _, _, rows, cols, _ = matrix = native.view(dense)
-        out = native.unscaled((y.data_ptr(), native.DTYPES[dtype], rows, cols, cols))
-        stats = norm_kernels.forward(kind, eps, matrix, weight, bias, out, native.context(x.device))
-        ctx.kind = kind
+        norm = prepared(_Call, options, x, weight, bias)
+        y, stats, workspace = norm.new_output(), norm.new_stats(), norm.new_forward_workspace()
+        _x, matrix = native.viewed(x, norm.input)
+        gamma, beta = weight.contiguous(), bias if bias is None else bias.contiguous()
+        call = native.context(norm.device, workspace.data_ptr(), norm.forward_workspace)
+        norm.forward(
+            norm.source(matrix, gamma, beta, stats), native.unscaled((y.data_ptr(), *norm.output)), call
+        )
+        ctx.options = options
         ctx.save_for_backward(x, weight, stats)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward(_NAMES[ctx.kind])
+        options = ctx.options
+        refuse_double_backward(_NAMES[options[0]])
         x, weight, stats = ctx.saved_tensors
-        dx = torch.empty_like(x, memory_format=torch.contiguous_format)
-        x, dy, wanted = native.readable(x), native.readable(dy), ctx.needs_input_grad
-        dweight, dbias = norm_kernels.backward(
-            native.view(dy), native.view(x), dx, weight, stats, wanted[1], wanted[2], native.context(x.device)
-        )
-        return dx, dweight, dbias, None, None, None
+        # Autograd gives `dy` the output's shape and dtype, but the others' `data` may have been replaced.
+        norm = prepared(_Call, options, x, weight)
+        if dy.shape != x.shape:
+            raise ValueError(f"{_NAMES[options[0]]}: the input's shape has changed since the forward pass")
+        x, matrix = native.viewed(x, norm.input)
+        dy, grad = native.viewed(dy, norm.output)
+        weight, workspace, wanted = weight.contiguous(), norm.new_backward_workspace(), ctx.needs_input_grad
+        call = native.context(norm.device, workspace.data_ptr(), norm.backward_workspace)
+        return *norm.backward(
+            norm.source(matrix, weight, None, stats), grad, wanted[1], wanted[2], call
+        ), None
+
+
+_apply = quick_apply(_Norm)
 
 
 class _TracedNorm(torch.autograd.Function):
@@ -84,12 +118,11 @@ def normalize(x: Tensor, norm: NormArguments) -> Tensor:
     kind, eps, weight, bias = norm
     if weight is None:
         weight = x.new_ones(x.shape[-1])
-    name, device = _NAMES[kind], x.device
-    check_tensor(name, "weight", weight, device)
-    if bias is not None:
-        check_tensor(name, "bias", bias, device, (weight.dtype,))
-    function = _Norm if can_call_directly(x, weight, bias) else _TracedNorm
-    y: Tensor = function.apply(x, weight, bias, kind, eps, output_dtype(kind, x))  # type: ignore[no-untyped-call]
+    dtype = output_dtype(kind, x)
+    if can_call_directly(x, weight, bias):
+        return _apply(x, weight, bias, (kind, eps, dtype))
+    _check(kind, x, weight, bias)
+    y: Tensor = _TracedNorm.apply(x, weight, bias, kind, eps, dtype)  # type: ignore[no-untyped-call]
     return y
 
 
@@ -127,7 +160,7 @@ class LayerNorm(NormModule, nn.LayerNorm):
     """`torch.nn.LayerNorm` on fuse8's kernels, with the same arguments and state_dict."""
 
     def _arguments(self) -> NormArguments:
-        return NormArguments("layer", self.eps, self.weight, self.bias)
+        return NormArguments("layer", self.eps, *weight_and_bias(self))
 
 
 class RMSNorm(NormModule, nn.RMSNorm):
@@ -136,4 +169,4 @@ class RMSNorm(NormModule, nn.RMSNorm):
     def _arguments(self) -> NormArguments:
         # PyTorch's default is the epsilon of the type that it computes in.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
-        return NormArguments("rms", eps, self.weight, None)
+        return NormArguments("rms", eps, weight_of(self), None)

@@ -1,5 +1,6 @@
 """The forward and backward pass of every FP8 layer: [norm], linear, [activation, linear].
 
+A pass is prepared once for its plan and its tensors' shapes and dtypes, and then only allocates and launches.
 `weights` holds those of the layers that share the input, then the one after the activation. `biases` is empty
 or matches it. `states` has an entry for each of the two stages, or none if the recipe needs none.
 """
@@ -11,14 +12,18 @@ import torch
 from torch import Tensor
 
 from fuse8.torch import _native as native
-from fuse8.torch import _norm_kernels as norm_kernels
-from fuse8.torch._delayed import INPUT, note_backward, note_forward
-from fuse8.torch._native import VALUES, corner, readable, view
-from fuse8.torch._operands import Operand, empty_operand, padded
+from fuse8.torch._caster import LAYOUTS, WORKSPACE_OFFSET, Scratch
+from fuse8.torch._checks import check_tensor
+from fuse8.torch._delayed import History, note_backward, note_forward
+from fuse8.torch._native import VALUES, allocator, viewed
+from fuse8.torch._norm_kernels import NormKernels, stats_shape
+from fuse8.torch._operands import padded, scales_like
 from fuse8.torch._plan import Plan, checked_widths, first_of, widths_of
 from fuse8.torch._product import trimmed
-from fuse8.torch._stage import LAYOUTS, Stage
+from fuse8.torch._stage import BackwardStage, ForwardStage
 from fuse8.torch._state import LayerState
+
+_ABSENT = (None, None, None)  # In place of an operand.
 
 
 class Kept(NamedTuple):
@@ -45,136 +50,190 @@ class Grads(NamedTuple):
     out_bias: Tensor | None
 
 
-def _present(tensor: Tensor | None) -> Tensor:
-    assert tensor is not None
-    return tensor
+def _amax_count(plan: Plan) -> int:
+    return 0 if plan.scaling != "current" else 4 if plan.activation else 2
 
 
-def _new_amaxes(plan: Plan, device: torch.device) -> Tensor | None:
-    if plan.scaling != "current":
-        return None
-    # A reused weight leaves its entry unwritten.
-    new = torch.zeros if plan.reuse else torch.empty
-    return new(4 if plan.activation else 2, dtype=torch.float32, device=device)
+class _Pass:
+    def __init__(
+        self, plan: Plan, device: torch.device, count: int, workspace: int, spare_amax: bool
+    ) -> None:
+        self.plan, self.count, self._device, self._workspace = plan, count, device, workspace
+        self._shared = count - 1 if plan.activation else count
+        self._new_scratch = None
+        if workspace or (spare_amax and plan.scaling == "current"):
+            self._new_scratch = allocator((WORKSPACE_OFFSET + workspace,), torch.uint8, device)
+
+    def _scratch(self, amaxes: Tensor | None) -> Scratch:
+        memory = None if self._new_scratch is None else self._new_scratch()
+        return Scratch(self._device, memory, self._workspace, amaxes)
+
+    def _histories(self, states: Sequence[LayerState]) -> list[History]:
+        histories = [state.history for state in states if state.history is not None]
+        for history, packed in zip(histories, (self._shared, 1), strict=False):
+            history.prepare(self._device, packed)
+        return histories
 
 
-def _stages(
-    plan: Plan, weights: Sequence[Tensor], states: Sequence[LayerState], amaxes: Tensor | None
-) -> list[Stage]:
-    device = weights[0].device
-    call, address = native.context(device), 0 if amaxes is None else amaxes.data_ptr()
-    stages = [Stage(plan, first_of(plan, weights), states[0] if states else None, address, device, call)]
-    if plan.activation:
-        stages.append(Stage(plan, weights[-1:], states[1] if states else None, address + 8, device, call))
-    return stages
+class Forward(_Pass):
+    """`parameters` are the `count` weights and then the biases."""
 
+    def __init__(
+        self,
+        plan: Plan,
+        count: int,
+        x: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        *parameters: Tensor,
+    ) -> None:
+        weights, biases = parameters[:count], parameters[count:]
+        self._shape = (*x.shape[:-1], checked_widths(plan, x, gamma, beta, weights, biases).output)
+        self._input = native.dense(x)
+        rows = self._input[1]
+        self._norm = None if gamma is None else NormKernels(plan.norm, plan.eps, x, gamma, beta)
+        self._first = ForwardStage(plan, 0, rows, first_of(plan, weights))
+        self._last = ForwardStage(plan, 1, rows, weights[-1:]) if plan.activation else None
+        amaxes = _amax_count(plan)
+        self._new_amaxes = allocator((amaxes,), torch.float32, x.device) if amaxes else None
+        self._keeps_hidden, self._is_due = plan.reaches_first, plan.recording and not plan.has_backward
+        self.needs_input = plan.needs_input
+        workspace = 0 if self._norm is None else self._norm.forward_workspace
+        super().__init__(plan, x.device, count, workspace, plan.reuse)
 
-def forward(
-    plan: Plan,
-    x: Tensor,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor],
-    states: Sequence[LayerState],
-) -> tuple[Tensor, Kept]:
-    widths = checked_widths(plan, x, gamma, beta, weights, biases)
-    shape = (*x.shape[:-1], widths.output)
-    amaxes = _new_amaxes(plan, x.device)
-    stages = _stages(plan, weights, states, amaxes)
-    first, last = stages[0], stages[-1]
-    for state in states:
-        if state.history is not None:
-            note_forward(state.history, plan.recording and not plan.has_backward)
+    def run(
+        self,
+        x: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        states: Sequence[LayerState],
+    ) -> tuple[Tensor, Kept]:
+        first, last, norm, shared = self._first, self._last, self._norm, self._shared
+        state = out_state = history = out_history = amaxes = stats = hidden = activated = None
+        if states:
+            state, out_state = states[0], states[-1]
+            history, out_history = state.history, out_state.history
+            for noted in self._histories(states):
+                note_forward(noted, self._is_due)
+        if self._new_amaxes is not None:
+            # A reused weight leaves its entry unwritten.
+            amaxes = self._new_amaxes().zero_() if self.plan.reuse else self._new_amaxes()
+        scratch = self._scratch(amaxes)
 
-    x = readable(x)
-    matrix = view(x)
-    rows = matrix[2]
-    stats = kept_input = kept_input_scale = hidden = kept_activated = kept_activated_scale = None
-    if gamma is not None:
-        cast = first.target(INPUT, rows, widths.input, True, False, False)
-        stats = norm_kernels.forward(plan.norm, plan.eps, matrix, gamma, beta, cast.output, first.call)
-        first.finish(INPUT, cast, False)
-    else:
-        cast = first.cast_input((VALUES, matrix), rows, widths.input, plan.weight_grad)
-        if plan.weight_grad:
-            kept_input, kept_input_scale, _ = cast.columnwise
-    y = first.output(cast.rowwise, first_of(plan, biases))
-
-    if plan.activation:
-        source = native.activation_source(plan.activation, corner(y, rows, widths.hidden))
-        cast = last.cast_input(source, rows, widths.activated, plan.out_weight_grad)
-        if plan.out_weight_grad:
-            kept_activated, kept_activated_scale, _ = cast.columnwise
-        hidden = y if plan.reaches_first else None
-        del y
-        y = last.output(cast.rowwise, biases[-1:])
-    kept = Kept(amaxes, stats, kept_input, kept_input_scale, hidden, kept_activated, kept_activated_scale)
-    return trimmed(y, shape), kept
-
-
-def backward(
-    plan: Plan,
-    dy: Tensor,
-    x: Tensor | None,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    weights: Sequence[Tensor],
-    kept: Kept,
-    states: Sequence[LayerState],
-) -> Grads:
-    """`x` is needed only behind a norm."""
-    widths, layout = widths_of(plan, weights), LAYOUTS[plan.scaling]
-    shape = (*dy.shape[:-1], widths.input)
-    stages = _stages(plan, weights, states, kept.amaxes)
-    first, last = stages[0], stages[-1]
-    for state in states:
-        if state.history is not None:
-            note_backward(state.history)
-
-    dy = readable(dy)
-    matrix = view(dy)
-    rows = matrix[2]
-    source: native.Source = (VALUES, matrix)
-    dx = dgamma = dbeta = dweight = dout_weight = dout_bias = None
-    if plan.activation:
-        grad, dout_bias = last.cast_grad(
-            source, rows, widths.output, plan.reaches_first, plan.out_weight_grad, plan.out_bias_grad
-        )
-        if plan.out_weight_grad:
-            activated = Operand(_present(kept.activated), _present(kept.activated_scale_inv), layout)
-            dout_weight = last.weight_grad(grad.columnwise, activated, widths.output, widths.activated)
-        if not plan.reaches_first:
-            return Grads(None, None, None, None, None, dout_weight, dout_bias)
-        dy = last.input_grad(grad.rowwise, plan.dtype)
-        hidden = corner(_present(kept.hidden), rows, widths.hidden)
-        source = native.activation_source(plan.activation, hidden, corner(dy, rows, widths.activated))
-
-    grad, dbias = first.cast_grad(
-        source, rows, widths.hidden, plan.passes_weight, plan.weight_grad, plan.bias_grad
-    )
-    del dy
-    if gamma is None:
-        if plan.input_grad:
-            dx = trimmed(first.input_grad(grad.rowwise, plan.input_dtype), shape)
-        if plan.weight_grad:
-            cast = Operand(_present(kept.input), _present(kept.input_scale_inv), layout)
-            dweight = first.weight_grad(grad.columnwise, cast, widths.hidden, widths.input)
-    elif x is not None:
-        x, stats = readable(x), _present(kept.stats)
-        matrix = view(x)
-        if plan.passes_weight:
-            dz, dx = first.input_grad(grad.rowwise, plan.dtype), x.new_empty(shape)
-            wanted = plan.norm_grad, plan.norm_grad and beta is not None
-            dgamma, dbeta = norm_kernels.backward(
-                corner(dz, rows, widths.input), matrix, dx, gamma, stats, *wanted, first.call
+        x, matrix = viewed(x, self._input)
+        if norm is None or gamma is None:
+            cast, kept_input = first.caster.cast(scratch, history, (VALUES, matrix))
+        else:
+            output, cast, kept_input, finish = first.caster.begin(scratch, history)
+            gamma, beta, stats = (
+                gamma.contiguous(),
+                beta if beta is None else beta.contiguous(),
+                norm.new_stats(),
             )
-            del dz
-        if plan.weight_grad:
-            gamma, beta = gamma.contiguous(), None if beta is None else beta.contiguous()
-            cast = first.recast_input(norm_kernels.recomputed(matrix, gamma, beta, stats), rows, widths.input)
-            dweight = first.weight_grad(grad.columnwise, cast, widths.hidden, widths.input)
-    return Grads(dx if plan.input_grad else None, dgamma, dbeta, dweight, dbias, dout_weight, dout_bias)
+            norm.forward(norm.source(matrix, gamma, beta, stats), output, scratch.call)
+            if finish is not None:
+                finish()
+        y = first.multiply(scratch, state, cast, weights[:shared], biases[:shared])
+
+        if last is not None:
+            source = native.activation_source(self.plan.activation, (y.data_ptr(), *first.output))
+            cast, activated = last.caster.cast(scratch, out_history, source)
+            hidden = y if self._keeps_hidden else None
+            del y
+            y = last.multiply(scratch, out_state, cast, weights[shared:], biases[shared:])
+        input_data, input_scale_inv, _ = kept_input or _ABSENT
+        activated_data, activated_scale_inv, _ = activated or _ABSENT
+        kept = Kept(amaxes, stats, input_data, input_scale_inv, hidden, activated_data, activated_scale_inv)
+        return trimmed(y, self._shape), kept
+
+
+class Backward(_Pass):
+    """`x` is needed only behind a norm."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        dy: Tensor,
+        x: Tensor | None,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        *weights: Tensor,
+    ) -> None:
+        for parameter in (gamma, beta, *weights):
+            if parameter is not None:
+                check_tensor(plan.operation, "a parameter", parameter, dy.device)
+        self._shape = (*dy.shape[:-1], widths_of(plan, weights).input)
+        self._grad = native.dense(dy)
+        rows = self._grad[1]
+        self._norm = None if x is None or gamma is None else NormKernels(plan.norm, 0.0, x, gamma, beta)
+        self._first = BackwardStage(plan, 0, rows, first_of(plan, weights))
+        self._last = BackwardStage(plan, 1, rows, weights[-1:]) if plan.activation else None
+        workspace = max(
+            self._first.workspace,
+            0 if self._last is None else self._last.workspace,
+            self._norm.backward_workspace if self._norm is not None and plan.passes_weight else 0,
+        )
+        super().__init__(plan, dy.device, len(weights), workspace, True)
+
+    def run(
+        self,
+        dy: Tensor,
+        x: Tensor | None,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        weights: Sequence[Tensor],
+        kept: Sequence[Tensor | None],
+        states: Sequence[LayerState],
+    ) -> Grads:
+        plan, first, last, norm, shared = self.plan, self._first, self._last, self._norm, self._shared
+        amaxes, stats, kept_input, input_scale_inv, hidden, activated, activated_scale_inv = kept
+        state = out_state = history = out_history = None
+        if states:
+            state, out_state = states[0], states[-1]
+            history, out_history = state.history, out_state.history
+            for noted in self._histories(states):
+                note_backward(noted)
+        scratch = self._scratch(amaxes)
+
+        dy, matrix = viewed(dy, self._grad)
+        source: native.Source = (VALUES, matrix)
+        dx = dgamma = dbeta = dweight = dout_weight = dout_bias = None
+        if last is not None:
+            for_input, for_weight, dout_bias = last.cast_grad(scratch, out_history, source)
+            if for_weight is not None:
+                dout_weight = last.weight_grad(for_weight, last.saved_input(activated, activated_scale_inv))
+            if for_input is None or hidden is None:
+                return Grads(None, None, None, None, None, dout_weight, dout_bias)
+            dy = last.input_grad(scratch, out_state, for_input, weights[shared:], plan.dtype)
+            source = native.activation_source(
+                plan.activation, (hidden.data_ptr(), *first.output), (dy.data_ptr(), *last.input)
+            )
+
+        for_input, for_weight, dbias = first.cast_grad(scratch, history, source)
+        del dy
+        if gamma is None:
+            if for_input is not None:
+                dx = first.input_grad(scratch, state, for_input, weights[:shared], plan.input_dtype)
+                dx = trimmed(dx, self._shape)
+            if for_weight is not None:
+                dweight = first.weight_grad(for_weight, first.saved_input(kept_input, input_scale_inv))
+        elif norm is not None:
+            assert x is not None and stats is not None
+            x, matrix = viewed(x, norm.input)
+            gamma, beta = gamma.contiguous(), beta if beta is None else beta.contiguous()
+            source = norm.source(matrix, gamma, beta, stats)
+            if for_input is not None:
+                dz = first.input_grad(scratch, state, for_input, weights[:shared], plan.dtype)
+                wanted = plan.norm_grad, plan.norm_grad and beta is not None
+                dx, dgamma, dbeta = norm.backward(
+                    source, (dz.data_ptr(), *first.input), *wanted, scratch.call
+                )
+                del dz
+            if for_weight is not None:
+                dweight = first.weight_grad(for_weight, first.recaster.cast(scratch, history, source)[1])
+        return Grads(dx if plan.input_grad else None, dgamma, dbeta, dweight, dbias, dout_weight, dout_bias)
 
 
 def fake_forward(
@@ -185,19 +244,23 @@ def fake_forward(
     weights: Sequence[Tensor],
     biases: Sequence[Tensor],
 ) -> tuple[Tensor, Kept]:
-    """The shapes that `forward` returns."""
+    """The shapes that `Forward` returns."""
     widths = checked_widths(plan, x, gamma, beta, weights, biases)
-    rows, layout, device = native.extents(x)[0], LAYOUTS[plan.scaling], x.device
+    rows, layout, amaxes = native.extents(x)[0], LAYOUTS[plan.scaling], _amax_count(plan)
 
     def columnwise(wanted: bool, cols: int) -> tuple[Tensor | None, Tensor | None]:
-        return empty_operand(cols, rows, native.E4M3, layout, device)[:2] if wanted else (None, None)
+        if not wanted:
+            return None, None
+        extents = padded(cols, layout), padded(rows, layout)
+        shape, dtype = scales_like(*extents, layout)
+        return x.new_empty(extents, dtype=native.E4M3), x.new_empty(shape, dtype=dtype)
 
     hidden = None
     if plan.activation and plan.reaches_first:
         hidden = x.new_empty((padded(rows, layout), padded(widths.hidden, layout)), dtype=plan.dtype)
     kept = Kept(
-        _new_amaxes(plan, device),
-        None if gamma is None else norm_kernels.empty_stats(plan.norm, rows, device),
+        x.new_empty(amaxes, dtype=torch.float32) if amaxes else None,
+        None if gamma is None else x.new_empty(stats_shape(plan.norm, rows), dtype=torch.float32),
         *columnwise(gamma is None and plan.weight_grad, widths.input),
         hidden,
         *columnwise(plan.out_weight_grad, widths.activated),
@@ -208,7 +271,7 @@ def fake_forward(
 def fake_backward(
     plan: Plan, dy: Tensor, gamma: Tensor | None, beta: Tensor | None, weights: Sequence[Tensor]
 ) -> Grads:
-    """The shapes that `backward` returns."""
+    """The shapes that `Backward` returns."""
     widths, first, last = widths_of(plan, weights), weights[0], weights[-1]
     stacked = (widths.input, widths.hidden) if plan.transposed else (widths.hidden, widths.input)
     return Grads(

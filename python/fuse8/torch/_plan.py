@@ -50,12 +50,24 @@ class Plan(NamedTuple):
         return self.input_grad or self.norm_grad or self.weight_grad or self.bias_grad
 
     @property
+    def needs_input(self) -> bool:
+        """Whether backward reads the input in high precision."""
+        return bool(self.norm) and (self.passes_weight or self.weight_grad)
+
+    @property
     def has_backward(self) -> bool:
         return self.reaches_first or self.out_weight_grad or self.out_bias_grad
 
 
 _SCHEMA_TYPES = {str: "str", float: "float", bool: "bool", torch.dtype: "ScalarType"}
 PLAN_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Plan.__annotations__.items())
+
+
+def stage_gradients(plan: Plan, index: int) -> tuple[bool, bool, bool]:
+    """Whether stage 0, or stage 1 after the activation, needs its input's, weight's and bias's gradient."""
+    if index:
+        return plan.reaches_first, plan.out_weight_grad, plan.out_bias_grad
+    return plan.passes_weight, plan.weight_grad, plan.bias_grad
 
 
 class Widths(NamedTuple):

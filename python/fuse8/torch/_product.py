@@ -9,7 +9,7 @@ from torch.nn import functional
 from fuse8 import _core
 from fuse8.torch import _native as native
 from fuse8.torch._native import BLOCK_2D, MXFP8, PER_TENSOR
-from fuse8.torch._operands import Operand, scales_of
+from fuse8.torch._operands import Operand
 
 
 def _missing(scaling: str, capability: tuple[int, int]) -> str | None:
@@ -42,57 +42,53 @@ def is_emulated(operation: str, scaling: str, emulate: bool, device: torch.devic
     return False
 
 
-def _decoded(operand: Operand) -> Tensor:
-    data, _, layout = operand
-    values = torch.empty_like(data, dtype=torch.float32)
-    stored = (native.view(data), None, layout, 0, 0, scales_of(operand), None, False, 0.0, layout == MXFP8)
+def _decoded(data: Tensor, scale_inv: Tensor, layout: int) -> Tensor:
+    values = torch.empty(data.shape, dtype=torch.float32, device=data.device)
+    rows, cols = scale_inv.shape or (1, 1)
+    scales = (scale_inv.data_ptr(), rows, cols)
+    stored = (native.view(data), None, layout, 0, 0, scales, None, False, 0.0, layout == MXFP8)
     _core.dequantize(stored, native.view(values), native.context(data.device))
     return values
 
 
 def _emulated(a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    with torch.autocast(a.data.device.type, enabled=False):
-        return functional.linear(_decoded(a), _decoded(b), None if bias is None else bias.float()).to(dtype)
+    x, weight = _decoded(*a), _decoded(b[0].t(), b[1], b[2])
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.linear(x, weight, None if bias is None else bias.float()).to(dtype)
 
 
-def _scaled(a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
-    if a.layout == PER_TENSOR:
-        return torch._scaled_mm(a.data, b.data.t(), a.scale_inv, b.scale_inv, bias, None, dtype, fast)
-    if a.layout == MXFP8:
-        scale_a, scale_b = (x.scale_inv.view(torch.float8_e8m0fnu) for x in (a, b))
-        return torch._scaled_mm(a.data, b.data.t(), scale_a, scale_b, bias, None, dtype, False)
+def _block_scaled(a: Operand, b: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    (data_a, scale_a, _), (data_b, scale_b, layout) = a, b
+    if layout == MXFP8:
+        scale_a, scale_b = scale_a.view(torch.float8_e8m0fnu), scale_b.view(torch.float8_e8m0fnu)
+        return torch._scaled_mm(data_a, data_b, scale_a, scale_b, bias, None, dtype, False)
     kinds = functional.ScalingType
-    kind_b = kinds.BlockWise128x128 if b.layout == BLOCK_2D else kinds.BlockWise1x128
+    kind_b = kinds.BlockWise128x128 if layout == BLOCK_2D else kinds.BlockWise1x128
     return functional.scaled_mm(
-        a.data,
-        b.data.t(),
-        a.scale_inv.t(),
-        kinds.BlockWise1x128,
-        b.scale_inv.t(),
-        kind_b,
-        bias=bias,
-        output_dtype=dtype,
+        data_a, data_b, scale_a.t(), kinds.BlockWise1x128, scale_b.t(), kind_b, bias=bias, output_dtype=dtype
     )
 
 
 def product(
     a: Operand, b: Operand, dtype: torch.dtype, emulated: bool, bias: Tensor | None = None, fast: bool = False
 ) -> Tensor:
-    """`a @ b.T + bias`, padding included."""
-    cols = b.data.shape[0]
+    """`a @ b.T + bias`, padding included. `b` comes transposed. An empty product must be `emulated`."""
     if bias is not None:
+        cols = b[0].shape[1]
         if bias.dtype != dtype:
             bias = bias.to(dtype)
         if bias.shape[0] != cols:
             bias = functional.pad(bias, (0, cols - bias.shape[0]))
         elif bias.data_ptr() % 16 or not bias.is_contiguous():
             bias = bias.clone(memory_format=torch.contiguous_format)
-    if emulated or not a.data.numel() or not cols:
+        if dtype == torch.float32 and not emulated:
+            # PyTorch takes a bias only with a 16-bit output.
+            return product(a, b, dtype, False, None, fast).add_(bias)
+    if emulated:
         return _emulated(a, b, bias, dtype)
-    if bias is not None and dtype == torch.float32:
-        # PyTorch takes a bias only with a 16-bit output.
-        return _scaled(a, b, None, dtype, fast).add_(bias)
-    return _scaled(a, b, bias, dtype, fast)
+    if a[2] == PER_TENSOR:
+        return torch._scaled_mm(a[0], b[0], a[1], b[1], bias, None, dtype, fast)
+    return _block_scaled(a, b, bias, dtype)
 
 
 def trimmed(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
