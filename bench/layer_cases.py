@@ -8,9 +8,11 @@ class Contender:
     library: str  # BF16 (plain PyTorch), torchao or fuse8.
     recipe: str = ""
     compiled: bool = False
+    one_thread: bool = False  # Backward runs on the calling thread, not on autograd's own.
 
     def __str__(self) -> str:
-        return " ".join(filter(None, (self.library, self.recipe, "compiled" if self.compiled else "eager")))
+        name = " ".join(filter(None, (self.library, self.recipe, "compiled" if self.compiled else "eager")))
+        return f"{name}, one thread" if self.one_thread else name
 
 
 BF16 = Contender("BF16")
@@ -65,6 +67,11 @@ class Comparison:
         return replace(self, batch=2, sequence=16, hidden=128, ffn=384, layers=2, vocabulary=64)
 
 
+def _both_ways(*contenders: Contender) -> tuple[Contender, ...]:
+    """For comparisons that the host's time decides."""
+    return *contenders, *(replace(contender, one_thread=True) for contender in contenders)
+
+
 _EAGER = (BF16, *OWN_EAGER)
 _WITH_COMPILED = (BF16, BF16_COMPILED, TORCHAO, *OWN_EAGER)
 _MLP_TARGETS = (
@@ -79,8 +86,16 @@ COMPARISONS = {
     for comparison in (
         Comparison("mlp_gelu", "mlp", _WITH_COMPILED, _MLP_TARGETS, ffn=16384),
         Comparison("mlp_swiglu", "mlp", _WITH_COMPILED, _MLP_TARGETS, gated=True),
-        Comparison("mlp_small", "mlp", _EAGER, (Target(OWN_EAGER, BF16, 1.15),), 2, hidden=2048, ffn=8192),
-        Comparison("layer_norm", "norm", (BF16, OWN_NORM), (Target((OWN_NORM,), BF16, 1.4),)),
+        Comparison(
+            "mlp_small",
+            "mlp",
+            _both_ways(*_EAGER),
+            (Target(OWN_EAGER, BF16, 1.15),),
+            2,
+            hidden=2048,
+            ffn=8192,
+        ),
+        Comparison("layer_norm", "norm", _both_ways(BF16, OWN_NORM), (Target((OWN_NORM,), BF16, 1.4),)),
         Comparison("llama", "llama", (*_WITH_COMPILED, *OWN_COMPILED), _LLAMA_TARGETS),
         Comparison("llama_lm", "llama_lm", _EAGER),
     )

@@ -22,6 +22,7 @@ class Host:
         self._contender = contender
         self._device = device
         torch.set_num_threads(1)
+        torch.autograd.set_multithreading_enabled(not contender.one_thread)
         if contender.compiled and device == "cuda":
             # Workers compile side by side, but a tuner that shared the card would choose by noise.
             tuner = importlib.import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from layer_cases import BF16
@@ -14,19 +15,25 @@ LEGEND = (
     "Spread is the range of the rounds over their median. Gradient error is the relative distance of the "
     "input's gradient from BF16 eager's. Saved memory counts the distinct storages kept for backward, "
     "parameters apart: first the activations, then those with the FP8 copies of weights, which the target "
-    "goes by. Peak memory includes parameters and gradients."
+    'goes by. Peak memory includes parameters and gradients. Rows with "one thread" run under '
+    "`torch.autograd.set_multithreading_enabled(False)`; their speed-up is over BF16 run the same way, and "
+    "no target goes by them."
 )
 
 
 def comparison_table(comparison: dict[str, Any]) -> str:
     rows: dict[str, Row] = comparison["rows"]
     timed = {label: row for label, row in rows.items() if "ms" in row}
-    base = timed.get(str(BF16))
+
+    def speed_up(row: Row) -> str:
+        base = timed.get(str(replace(BF16, one_thread=row.get("one_thread", False))))
+        return f"{base['ms'] / row['ms']:.2f}×" if base else "–"
+
     # Each column with the figure that it needs.
     columns: list[tuple[str, str, Callable[[Row], str]]] = [
         ("ms", "ms", lambda row: f"{row['ms']:.3f}"),
         ("Spread", "ms", lambda row: f"{(max(row['rounds_ms']) - min(row['rounds_ms'])) / row['ms']:.1%}"),
-        ("Speed-up", "ms", lambda row: f"{base['ms'] / row['ms']:.2f}×" if base else "–"),
+        ("Speed-up", "ms", speed_up),
         ("Tokens/s", "ms", lambda row: f"{comparison['tokens'] / row['ms'] * 1e3:,.0f}"),
         ("Saved activations, MiB", "saved_bytes", lambda row: f"{row['activation_bytes'] / MIB:.1f}"),
         ("With weight copies, MiB", "saved_bytes", lambda row: f"{row['saved_bytes'] / MIB:.1f}"),

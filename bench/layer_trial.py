@@ -27,8 +27,9 @@ def count_saved(model: nn.Module, forward: Callable[[], object]) -> dict[str, in
 
     def pack(tensor: Tensor) -> Tensor:
         # Kept alive, so that no address comes twice.
-        saved[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor.detach()
+        # Detached, since the graph holds this hook, and no collector could break a cycle through it.
+        kept = saved[tensor.untyped_storage().data_ptr()] = tensor.detach()
+        return kept
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         forward()

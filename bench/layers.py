@@ -106,7 +106,7 @@ class Contest:
             row, worker = self._rows[comparison, contender], self._workers[comparison, contender]
             if "error" not in row:
                 row |= {"ms": statistics.median(turns[contender]), "rounds_ms": turns[contender]}
-                row |= facts[contender]
+                row |= facts[contender] | {"one_thread": contender.one_thread}
                 if contender != BF16 and BF16 in samples:
                     distance = math.dist(samples[contender], samples[BF16])
                     row["gradient_error"] = distance / math.hypot(*samples[BF16])

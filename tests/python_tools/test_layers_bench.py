@@ -1,7 +1,10 @@
 """bench/layers.py on the CPU: its accounting, its verdicts and its tables."""
 
+import functools
+import gc
 import json
 import time
+import weakref
 
 import pytest
 import torch
@@ -76,6 +79,15 @@ def test_saved_storages_count_once_and_by_kind():
     }
 
 
+def test_counting_keeps_nothing_alive():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.GELU(), torch.nn.Linear(5, 3))
+    weight = weakref.ref(model[0].weight)
+    count_saved(model, functools.partial(model, torch.ones(7, 3)))
+    del model
+    gc.collect()
+    assert weight() is None
+
+
 @pytest.mark.parametrize("name", ["mlp_gelu", "mlp_swiglu", "llama_lm"])
 def test_contenders_compute_the_same_function(name):
     plain, fused = (
@@ -100,6 +112,9 @@ def test_a_whole_run_writes_json_and_checks_its_target(tmp_path, monkeypatch, ca
     small = ["--device", "cpu", "--tiny", "--only", "layer_norm", "--rounds", "2"]
     with pytest.raises(SystemExit, match="targets not met: 1"):
         layers.main([*small, "--json", str(path), "--check", "--profile"])
-    ours = json.loads(path.read_text())["comparisons"]["layer_norm"]["rows"]["fuse8 eager"]
+    rows = json.loads(path.read_text())["comparisons"]["layer_norm"]["rows"]
+    assert list(rows) == ["BF16 eager", "fuse8 eager", "BF16 eager, one thread", "fuse8 eager, one thread"]
+    assert all("ms" in row for row in rows.values())
+    ours = rows["fuse8 eager"]
     assert len(ours["rounds_ms"]) == 2 and ours["gradient_error"] < 0.02
     assert ours["profile"].startswith("host ") and ours["profile"] in capsys.readouterr().out
