@@ -22,6 +22,7 @@ add_executable(fuse8_tests
   api/harness/transposes.cpp
   api/accuracy_test.cpp
   api/backend_test.cpp
+  api/context_test.cpp
   api/field_test.cpp
   api/kernels_test.cpp
   api/norm_test.cpp

@@ -16,15 +16,18 @@ enum class SinkKind : std::uint8_t {
   Block,   // A block scaling, which needs a tile's maxima before it can store.
 };
 
-// Whether one tile gives both halves of a gated gradient. Blocks of scales run across the halves' border.
-constexpr bool takes_both_halves(SinkKind sink) { return sink != SinkKind::Block; }
-
 // The choices that are template parameters. All else is a branch that is uniform over the block.
 struct Variant {
   DType dtype;   // Of the input.
   bool aligned;  // Every vector is whole and can move in one access. Otherwise the dtype is a branch too.
   SinkKind sink;
 };
+
+// Whether one tile gives both halves of a gated gradient. Blocks of scales run across the halves' border, and
+// two stages of F32 are more than some cards hold, so those go to the unaligned kernel.
+constexpr bool takes_both_halves(bool aligned, SinkKind sink) {
+  return sink == SinkKind::Fp8 || (sink == SinkKind::Floats && aligned);
+}
 
 // `SourceType` is an alternative of `Source`.
 template <class SourceType>

@@ -10,6 +10,7 @@ namespace fuse8::cuda {
 
 enum class Knob {
   Overlap,
+  SharedKb,
   EarlyWaves,
   TileOverlap,
   RowBlock,
@@ -18,15 +19,15 @@ enum class Knob {
   TwoPassKb,
   LeadKb,
   BackwardThreads,
-
   BackwardStreams,
   BackwardEven,
   ReduceAcross
 };
 
-inline constexpr std::array<std::string_view, 12> kKnobNames = {
-    "overlap",     "early_waves", "tile_overlap",     "row_block",        "two_segments",  "few_rows",
-    "two_pass_kb", "lead_kb",     "backward_threads", "backward_streams", "backward_even", "reduce_across"};
+inline constexpr std::array<std::string_view, 13> kKnobNames = {
+    "overlap",          "shared_kb",     "early_waves",  "tile_overlap", "row_block",
+    "two_segments",     "few_rows",      "two_pass_kb",  "lead_kb",      "backward_threads",
+    "backward_streams", "backward_even", "reduce_across"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

@@ -44,7 +44,7 @@ std::optional<Launch> staged_launch(const NormBackward& args, bool is_aligned,
   const int threads = teams * team.size;
   const int batch_bytes = threads / batch.lanes * batch.bytes(args.add.present());
   const int other_bytes = team.size * batch.vectors * kVectorBytes + shift_bytes(threads, is_aligned);
-  if (batch_bytes + other_bytes + kReservedBytes > card.shared_bytes) return std::nullopt;
+  if (batch_bytes + other_bytes + kReservedBytes > shared_limit(card)) return std::nullopt;
   return Launch{kernel, teams, teams * batch.rows, batch_bytes + other_bytes};
 }
 
@@ -53,7 +53,7 @@ Launch general_launch(const NormBackward& args, bool is_aligned, int team_size, 
       general_backward_kernel({args.x.dtype, is_aligned, SinkKind::Floats});
   const std::int64_t team_bytes = 2 * numerics::ceil_div(args.x.cols, kVec) * kVectorBytes;
   const std::int64_t fitting =
-      (card.shared_bytes - kReservedBytes - shift_bytes(kGeneralThreads, is_aligned)) / team_bytes;
+      (shared_limit(card) - kReservedBytes - shift_bytes(kGeneralThreads, is_aligned)) / team_bytes;
   const int teams = usable_teams(std::min<std::int64_t>(kGeneralThreads / team_size, fitting), team_size);
   if (teams == 0) return {kernel, 1, 1, shift_bytes(team_size, is_aligned), true, false};
   return {kernel, teams,

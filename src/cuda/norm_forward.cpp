@@ -112,19 +112,24 @@ void launch_one_tile(const Choice& choice, const NormForward& args, const NormOp
   queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z), choice.aligned), params);
 }
 
-// As many slots as take an item's segments in one round, if `room` bytes hold them. Returns their bytes.
-int choose_slots(NormTilesParams& params, bool is_aligned, int room) {
-  const StatsParams& stats = params.stats;
-  const bool wide = stats.cols > ShortRow::kCols;
-  const int groups = kTileThreads / (wide ? Segment::kLanes : ShortRow::kLanes);
-  const int slot_bytes =
-      groups * (stats.residual.data != nullptr ? 2 : 1) *
-      staged_bytes(wide ? Segment::kCols : ShortRow::kCols, size_of(stats.dtype), is_aligned);
-  const std::int64_t segments =
-      numerics::ceil_div(params.tiles.grid.step, params.tiles.grid.across.value) * stats.segments.value;
-  params.slots = static_cast<int>(std::clamp<std::int64_t>(numerics::ceil_div(segments, groups), 1,
-                                                           std::clamp(room / slot_bytes, 1, kMostSlots)));
-  return params.slots * slot_bytes;
+// The lookahead kernel's dynamic shared memory, apart from its slots: the stage, and room to shift stores.
+int fixed_bytes(const NormForward& args, bool is_aligned) {
+  return tile_shape(1, staged_size(args.z), is_aligned).shared_bytes;
+}
+
+// A slot for each group of lanes.
+int slot_bytes(const NormForward& args, bool is_aligned) {
+  const bool wide = args.x.cols > ShortRow::kCols;
+  const int runs = kTileThreads / (wide ? Segment::kLanes : ShortRow::kLanes) * (args.sum.present() ? 2 : 1);
+  return runs * staged_bytes(wide ? Segment::kCols : ShortRow::kCols, size_of(args.x.dtype), is_aligned);
+}
+
+// How many fit when an SM holds `blocks`.
+int fitting_slots(const NormForward& args, bool is_aligned, int blocks) {
+  // What the kernel declares itself: a block scaling's maxima, and the moments.
+  const int static_bytes = (sink_of(args.z) == SinkKind::Block ? 25 : 4) * 1024;
+  return (shared_limit(card(args.x.device)) / blocks - static_bytes - fixed_bytes(args, is_aligned)) /
+         slot_bytes(args, is_aligned);
 }
 
 void launch_lookahead(const Choice& choice, const NormForward& args, const NormOptions& options,
@@ -149,12 +154,15 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);
   params.tiles.start = queue.start_all_early();
 
-  // What the kernel declares itself: a block scaling's maxima, and the moments.
-  const int static_bytes = (sink_of(args.z) == SinkKind::Block ? 25 : 4) * 1024;
+  // As many slots as take an item's segments in one round, if they fit.
+  const int groups = kTileThreads / (args.x.cols > ShortRow::kCols ? Segment::kLanes : ShortRow::kLanes);
+  const std::int64_t segments =
+      numerics::ceil_div(grid.step, grid.across.value) * params.stats.segments.value;
+  const int most_slots = std::clamp(fitting_slots(args, choice.aligned, per_sm), 1, kMostSlots);
+  params.slots = static_cast<int>(std::min<std::int64_t>(numerics::ceil_div(segments, groups), most_slots));
   params.first_slot = kTile * kTile * staged_size(args.z);
-  int shared_bytes = params.first_slot + shift_bytes(kTileThreads, choice.aligned);
-  shared_bytes +=
-      choose_slots(params, choice.aligned, queue.card().shared_bytes / per_sm - static_bytes - shared_bytes);
+  const int shared_bytes =
+      fixed_bytes(args, choice.aligned) + params.slots * slot_bytes(args, choice.aligned);
 
   // A kernel, since unlike a memset it lets the next one start early.
   const std::int64_t word_count = kTicketWords + args.x.rows;
@@ -186,10 +194,15 @@ void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormO
     launch_rows(choice, *choice.rows, args, options, context);
   } else if (fits_one_tile(args)) {
     launch_one_tile(choice, args, options, context);
-  } else if (by_rows && (!is_aligned || args.x.rows * row_bytes(args) <= tuning::two_pass_bytes())) {
+  } else if ((by_rows && (!is_aligned || args.x.rows * row_bytes(args) <= tuning::two_pass_bytes())) ||
+             fitting_slots(args, is_aligned, 1) < 1) {
     NormForward statistics = args;
     statistics.z = {};
-    launch_rows(choice, *choice.rows, statistics, options, context);
+    if (by_rows) {
+      launch_rows(choice, *choice.rows, statistics, options, context);
+    } else {
+      launch_lookahead(choose(statistics, is_aligned, context.sm_budget), statistics, options, context);
+    }
     quantize(
         Normalized{normalized_input(args), args.gamma, args.beta, args.mu, args.rsigma, options.gamma_mode},
         args.z, {}, context);

@@ -111,7 +111,6 @@ struct SourceParams {
   const float* mu;
   const float* rsigma;
   const RowStats* published;
-
   ScaleMatrix scale_inv;
   numerics::ScaleLayout layout;
 };
@@ -152,7 +151,6 @@ struct TransposeParams {
   std::int64_t rows;
   std::int64_t cols;
   DType dtype;
-
   TileGrid grid;
   float* partials;
   Start start;
@@ -194,7 +192,6 @@ struct NormRowsParams {
   SinkFormat format;
   SinkTarget target;
   bool read_again;
-
   Start start;
 };
 
@@ -214,8 +211,7 @@ struct NormTilesParams {
   std::uint32_t* ticket;  // Starts at all ones, like `published`.
   int slots;              // Pieces that each group of lanes has on their way at once.
   int first_slot;         // Their place in dynamic shared memory, after the stage.
-
-  std::uint32_t lead;  // Tiles by which the statistics run ahead; at least a tile row less one.
+  std::uint32_t lead;     // Tiles by which the statistics run ahead; at least all those that share its rows.
 };
 
 inline constexpr int kStagedThreads = 512;
@@ -267,8 +263,7 @@ struct NormBackwardParams {
   DType x_dtype;
   DType dz_dtype;
   DType add_dtype;
-  bool streams;  // Staged kernel: the inputs leave L2 first.
-
+  bool streams;         // Staged kernel: the inputs leave L2 first.
   bool sums_in_shared;  // General kernel: otherwise it has one team, which adds into `partials`.
   const float* noop;
 };

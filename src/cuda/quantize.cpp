@@ -50,11 +50,11 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   const Source whole = source;
   const ConstView& input = leading_view(whole);
   constexpr bool kTwoHalves = std::is_same_v<SourceType, GatedGrad>;
-  const bool both_halves = kTwoHalves && takes_both_halves(sink_of(out));
+  SourceParams inputs{.dtype = input.dtype};
+  const bool is_aligned = describe(source, inputs) && aligned(out) && !(kTwoHalves && staged_size(out) == 4);
+  const bool both_halves = kTwoHalves && takes_both_halves(is_aligned, sink_of(out));
   const numerics::Extent matrix = both_halves ? numerics::Extent{input.rows, input.cols} : extent_of(whole);
 
-  SourceParams inputs{.dtype = input.dtype};
-  const bool is_aligned = describe(source, inputs) && aligned(out);
   // Column sums are grouped by tile, so their tiles must not depend on any pointer.
   const bool could_be_aligned = partials != nullptr ? input.cols % kVec == 0 : is_aligned;
   TileGrid grid = to_grid(matrix, tile_step(out, input.dtype, could_be_aligned));
@@ -70,7 +70,7 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
                     .target = to_target(out, matrix),
                     .grid = grid,
                     .partials = partials,
-                    .start = queue.start(prefetch_pays ? 1 : tile_count_of(grid), both_halves ? 2 : 3)};
+                    .start = queue.start(tile_count_of(grid), both_halves ? 2 : 3, prefetch_pays)};
   params.format.intermediate = intermediate_dtype(whole, out.scaling);
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
 

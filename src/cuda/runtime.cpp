@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "core/fail.hpp"
@@ -77,18 +76,19 @@ constexpr int kSafeSharedBytes = 20 * 1024;
 
 // Lets a kernel use all the shared memory that a block can have on the current device. Asking takes longer
 // than a launch, so each thread remembers where it has.
-void allow_all_shared(const void* kernel, const Card& card) {
-  using Key = std::pair<const void*, const Card*>;
+void allow_all_shared(const void* kernel, const Card& card, bool again = false) {
+  using Key = std::tuple<const void*, const Card*, int>;
   thread_local std::array<Key, 251> allowed{};
   Key& slot = allowed[(reinterpret_cast<std::uintptr_t>(kernel) + reinterpret_cast<std::uintptr_t>(&card)) %
                       allowed.size()];
-  if (slot == Key{kernel, &card}) return;
+  const Key key{kernel, &card, shared_limit(card)};
+  if (slot == key && !again) return;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int most = card.shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  const int most = shared_limit(card) - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
         "asking for shared memory");
-  slot = {kernel, &card};
+  slot = key;
 }
 
 // With a driver that our runtime cannot use, the program may still have device memory, which must not be
@@ -113,6 +113,8 @@ cudaPointerAttributes pointer_attributes(const void* pointer) {
 }  // namespace
 
 const Card& card(Device device) { return machine().cards[device.index()]; }
+
+int shared_limit(const Card& card) { return std::min(card.shared_bytes, 1024 * tuned(Knob::SharedKb, 1024)); }
 
 void check_usable(const char* operation, Device device) {
   const std::vector<Card>& cards = machine().cards;
@@ -169,11 +171,19 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
       .attrs = &early_start,
       .numAttrs = can_overlap_ ? 1U : 0U};
   void* arguments[] = {const_cast<void*>(params)};
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  if (status == cudaErrorInvalidValue && shape.shared_bytes > kSafeSharedBytes) {
+    // A new context, as after cudaDeviceReset, has forgotten what the last one allowed.
+    cudaGetLastError();
+    allow_all_shared(kernel, card_, true);
+    status = cudaLaunchKernelExC(&config, kernel, arguments);
+  }
+  check(status, "launching a kernel");
 }
 
-Start Queue::start(std::int64_t blocks, int blocks_per_sm) const {
-  return {noop_, can_overlap_ ? tuning::early_blocks(blocks, card_.sm_count * blocks_per_sm) : 0};
+Start Queue::start(std::int64_t blocks, int blocks_per_sm, bool always_prefetch) const {
+  return {noop_,
+          can_overlap_ ? tuning::early_blocks(blocks, card_.sm_count * blocks_per_sm, always_prefetch) : 0};
 }
 
 const char* architectures() { return FUSE8_CUDA_ARCHITECTURES; }

@@ -19,6 +19,9 @@ struct Card {
 const Card& card(Device device);
 void check_usable(const char* operation, Device device);
 
+// `shared_bytes`, unless a test pretends to have a smaller card.
+int shared_limit(const Card& card);
+
 // Makes a device current for a while.
 class DeviceScope {
  public:
@@ -49,7 +52,7 @@ class Queue {
   }
 
   // For a grid of `blocks`, of which an SM holds about `blocks_per_sm`.
-  [[nodiscard]] Start start(std::int64_t blocks, int blocks_per_sm) const;
+  [[nodiscard]] Start start(std::int64_t blocks, int blocks_per_sm, bool always_prefetch = false) const;
 
   // For a grid whose blocks all start at once.
   [[nodiscard]] Start start_all_early() const { return {noop_, can_overlap_ ? ~0U : 0U}; }

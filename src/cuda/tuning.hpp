@@ -12,14 +12,15 @@ namespace fuse8::cuda::tuning {
 
 // How many of a grid's blocks prefetch before the previous kernel has ended, if the card holds `resident`.
 // That gains up to 0.12 on a grid of a wave or two, and loses up to 0.04 on a long one.
-inline std::uint32_t early_blocks(std::int64_t blocks, int resident) {
-  return blocks <= std::int64_t{tuned(Knob::EarlyWaves, 2)} * resident ? resident / 2 : 0;
+inline std::uint32_t early_blocks(std::int64_t blocks, int resident, bool always) {
+  return always || blocks <= std::int64_t{tuned(Knob::EarlyWaves, 2)} * resident ? resident / 2 : 0;
 }
 
 // The rows from one tile to the next below, for transposed data of this pitch and element size. An overlap
 // gains up to 0.3, except for bytes of which every other line starts on a sector anyway.
 inline int tile_step(std::int64_t rows, std::int64_t pitch, int size) {
   const bool overlap = tuned(Knob::TileOverlap, true) && rows > kTile && pitch % (size == 1 ? 16 : 32) != 0;
+  static_assert(kTile - 32 == kLeastTileStep, "the workspace for column sums depends on it");
   return overlap ? kTile - 32 / size : kTile;
 }
 

@@ -2,10 +2,13 @@
 // choose the draws.
 #include <fmt/format.h>
 
+#include <optional>
+
 #include "harness/random_specs.hpp"
 #include "harness/recipes.hpp"
 #include "harness/target.hpp"
 #include "harness/transposes.hpp"
+#include "plan/inspect.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -142,6 +145,22 @@ const Family& draw_family(Dice& dice) {
   return kFamilies[0];
 }
 
+// Sends small calls through the kernels that large ones take, and within the shared memory of smaller cards.
+class OtherLaunchChoices {
+ public:
+  explicit OtherLaunchChoices(Dice& dice) {
+    detail::set_knob("two_pass_kb", 0);
+    detail::set_knob("few_rows", 0);
+    detail::set_knob("lead_kb", dice.pick({0, -1}));
+    detail::set_knob("shared_kb", dice.pick({99, 163, -1}));
+  }
+  ~OtherLaunchChoices() {
+    for (const char* knob : {"two_pass_kb", "few_rows", "lead_kb", "shared_kb"}) detail::set_knob(knob, -1);
+  }
+  OtherLaunchChoices(const OtherLaunchChoices&) = delete;
+  OtherLaunchChoices& operator=(const OtherLaunchChoices&) = delete;
+};
+
 TEST_P(Property, RandomCallsMatchFp64) {
   run_draws(2000, [](Dice& dice) {
     const Family& family = draw_family(dice);
@@ -151,6 +170,8 @@ TEST_P(Property, RandomCallsMatchFp64) {
     const Filling filling{dice.bits(), specials};
     Arena arena(device(), draw_placement(dice, aligned), filling);
     const Context context{.sm_budget = draw_sm_budget(dice)};
+    std::optional<OtherLaunchChoices> choices;
+    if (dice.one_in(2)) choices.emplace(dice);
 
     constexpr const char* kSpecials[] = {"no", "tiny", "non-finite", "all"};
     const Trace trace(fmt::format("{}, {}, {} special values, SM budget {}", family.name,

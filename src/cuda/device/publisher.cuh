@@ -78,9 +78,8 @@ class Publisher {
   template <class Shape>
   using Run = StagedRun<Access, Shape::kLanes, Shape::kVectors>;
 
-  // What a half-warp has of the row that it merges. Half-warp h takes rows h, h + 16, and so on.
+  // What a half-warp has of the row that it merges. Half-warp h takes row h.
   struct Merging {
-    int row = static_cast<int>(thread_x() / Merger::kLanes);
     float pivot = 0.0F;
     Merger merger;
   };
@@ -128,12 +127,11 @@ class Publisher {
       Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count, streaming());
       Run<Shape>::fetch(residual, in_.dtype, start(piece, in_.residual), count, streaming());
     });
-    commit_copies();
   }
 
   template <class Shape>
   __device__ __forceinline__ void measure_round(int base, Moments* posted) const {
-    wait_for_copies<0>();
+    wait_for_copies();
     __syncwarp();
     each_piece<Shape>(base, [&](int n, Piece<Access, Shape>& piece, const char* x, const char* residual) {
       const auto read = [&](Piece<Access, Shape>& into, const char* slot, const In& matrix) {
@@ -156,13 +154,14 @@ class Publisher {
     });
   }
 
-  // A round touches at most 16 rows of several segments, so a half-warp has at most one of them.
+  // An item has at most 15 rows of several segments, so there is a half-warp for each.
   __device__ __forceinline__ void merge_round(int base, int round, const Moments* posted,
                                               Merging& own) const {
     const int segments = static_cast<int>(in_.segments.value);
     const int lane = thread_x() % Merger::kLanes;
-    const int first = own.row * segments - base;  // Counted from the round's start.
-    const bool touched = own.row < rows_ && first < round;
+    const int row = thread_x() / Merger::kLanes;
+    const int first = row * segments - base;  // Counted from the round's start.
+    const bool touched = row < rows_ && first < round && first + segments > 0;
     if (!__any_sync(kAllLanes, touched)) return;
     if (touched && first >= 0) own.pivot = posted[first].pivot;
     const int end = touched ? min(round, first + segments) : 0;
@@ -172,10 +171,7 @@ class Publisher {
       own.merger.add(own.pivot, posted[at]);
     }
     const Moments merged = own.merger.total(own.pivot);
-    if (!touched || first + segments > round) return;
-    if (lane == 0) publish(own.row, merged);
-    own.merger = {};
-    own.row += kTileThreads / Merger::kLanes;
+    if (touched && first + segments <= round && lane == 0) publish(row, merged);
   }
 
   __device__ __forceinline__ void publish(int row, const Moments& moments) const {

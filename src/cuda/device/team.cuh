@@ -17,7 +17,8 @@ class Team {
   __device__ __forceinline__ int per_block() const { return static_cast<int>(blockDim.y); }
   // The column of this thread's vector number `v`, when each takes `held` in a round.
   __device__ __forceinline__ int col(int v, int held) const {
-    return (rank / 32 * 32 * held + rank % 32) * kVec + v * 32 * kVec;
+    const int own = static_cast<int>(thread_x());
+    return (own / 32 * 32 * held + own % 32) * kVec + v * 32 * kVec;
   }
 
   // Replaces each value by its sum over the team. With `kWithinWarp` the size must be at most 32.

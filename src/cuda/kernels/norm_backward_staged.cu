@@ -26,7 +26,7 @@ class StagedRows {
   static constexpr int kVectors = StagedBatch(kType, kStaging, kAligned).vectors;
 
   __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team& team)
-      : params_(params), team_(team), first_col_(team.col(0, kVectors) - Run::lane() * kVec) {}
+      : params_(params), team_(team) {}
 
   __device__ __forceinline__ bool has_add() const { return params_.add.data != nullptr; }
   // The place of this group's batch, and the end of all the block's.
@@ -60,7 +60,6 @@ class StagedRows {
     each_run(row, [&](Matrix which, int n, const char* from, int count) {
       Run::fetch(batch + layout().offset(which, n), kType, from, count, cache_policy(!params_.streams));
     });
-    commit_copies();
   }
 
   static __device__ __forceinline__ RowStats read_stats(const char* batch, int i, bool centered) {
@@ -76,13 +75,18 @@ class StagedRows {
  private:
   using Run = StagedRun<Access, kLanes, kVectors>;
 
+  // Of this group's run. Working it out each time keeps the addresses that follow from it out of the
+  // registers.
+  static __device__ __forceinline__ int first_col() {
+    return static_cast<int>(thread_x() / kLanes) * Run::kCols;
+  }
   __device__ __forceinline__ char* batch_of(unsigned group) const {
     return dynamic_shared() + group * layout().bytes(has_add());
   }
 
   __device__ __forceinline__ const char* start(Matrix which, std::int64_t row) const {
     const In& matrix = which == kX ? params_.x : which == kDz ? params_.dz : params_.add;
-    return matrix.data + row * matrix.pitch + first_col_ * size_of(kType);
+    return matrix.data + row * matrix.pitch + first_col() * size_of(kType);
   }
 
   // Calls `visit(matrix, i, address, elements left in the row)`.
@@ -94,14 +98,13 @@ class StagedRows {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         visit(which, i, start(which, nth(row, i)),
-              nth(row, i) < params_.rows ? params_.cols - first_col_ : 0);
+              nth(row, i) < params_.rows ? params_.cols - first_col() : 0);
       }
     }
   }
 
   const NormBackwardParams& params_;
   const Team& team_;
-  int first_col_;
 };
 
 template <DType kType, Staging kStaging, bool kAligned, bool kCentered>
@@ -125,8 +128,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   std::int64_t row = blockIdx.x * batch_rows + team.index;
   rows.prefetch(row);
   if (!await_predecessor(params.noop)) return;
-  char* const batch = rows.batch();
-  rows.fetch(batch, row, kCentered);
+  rows.fetch(rows.batch(), row, kCentered);
   if (team.index == 0) {
     visit_weights<kAligned>(gamma_only(params.weights), [&](auto&& load) {
       Vec g[kVectors];
@@ -142,8 +144,9 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   Vec column_sums[2][kVectors] = {};
 #pragma unroll 1
   for (; row < params.rows + (kRows > 1 ? team.index : 0); row += stride) {
+    char* const batch = rows.batch();
     rows.prefetch(row + stride);
-    wait_for_copies<0>();
+    wait_for_copies();
     __syncwarp();
     RowStats stats[kRows];
 #pragma unroll
@@ -186,7 +189,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   }
 
   auto* const stage = reinterpret_cast<float4*>(dynamic_shared());
-  wait_for_copies<0>();
+  wait_for_copies();
   const int vectors = vectors_in(params.cols);
 #pragma unroll
   for (int which = 0; which < (kCentered ? 2 : 1); ++which) {

@@ -10,7 +10,7 @@
 namespace fuse8::cuda {
 namespace {
 
-// With `live` false it touches no global memory.
+// With `live` false it neither reads nor writes global memory.
 template <class Access>
 __device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool live) {
   __shared__ Moments segments[kMostFewRowThreads * kVec / Segment::kCols];

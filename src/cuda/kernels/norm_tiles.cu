@@ -1,4 +1,5 @@
 // Norm forward with a transposed or block-scaled output, in one launch: the lookahead kernel.
+// It also serves whatever the row kernel cannot: an SM budget, and the widest rows.
 //
 // Those outputs need 128 rows at once and the statistics need whole rows, and 128 whole rows fit no SM.
 // So each work item has two parts:
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
     if (!loads_early) engine.load(0);
     engine.finish(NoSums{}, fetch_next);
   }
-  wait_for_copies<0>();
+  wait_for_copies();
 }
 
 }  // namespace

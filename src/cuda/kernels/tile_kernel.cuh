@@ -24,7 +24,8 @@ Kernel<TileParams> tile_kernel(Variant variant) {
   const auto pick = [&]<class Access>(Access) {
     return visit_sink(variant.sink, [](auto sink) {
       constexpr SinkKind kSink = decltype(sink)::value;
-      constexpr bool kBoth = std::is_same_v<SourceType, GatedGrad> && takes_both_halves(kSink);
+      constexpr bool kBoth =
+          std::is_same_v<SourceType, GatedGrad> && takes_both_halves(Access::kAligned, kSink);
       using Source = std::conditional_t<kBoth, GateGradients<Access>, TileSource<SourceType, Access>>;
       return handle(quantize_tiles<Source, kSink>);
     });

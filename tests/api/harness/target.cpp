@@ -41,6 +41,8 @@ Stream make_stream(Device device) {
   return std::shared_ptr<CUstream_st>(stream, cudaStreamDestroy);
 }
 
+void reset_gpu() { check_cuda(cudaDeviceReset(), "cudaDeviceReset"); }
+
 void wait_for(const Stream& stream) {
   if (stream == nullptr) return;
   check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(stream.get())), "cudaStreamSynchronize");
@@ -109,6 +111,8 @@ std::function<void()> capture(const Stream& stream, const std::function<void()>&
 #else
 
 Stream make_stream(Device /*device*/) { return nullptr; }
+
+void reset_gpu() {}
 
 void wait_for(const Stream& /*stream*/) {}
 

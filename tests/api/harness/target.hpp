@@ -32,6 +32,9 @@ class OnTarget : public ::testing::TestWithParam<Target> {
 using Stream = std::shared_ptr<void>;
 Stream make_stream(Device device);
 
+// Destroys the GPU's context, and all that was allocated in it.
+void reset_gpu();
+
 // Waits for this stream alone.
 void wait_for(const Stream& stream);
 
