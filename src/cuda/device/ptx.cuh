@@ -135,7 +135,9 @@ __device__ __forceinline__ void copy_async(float* shared, const float* p, bool w
                "r"(wanted ? 4 : 0)
                : "memory");
 }
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Right after the copies: a later commit would make the wait cover the thread's loads in between too.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 // Eight bytes that blocks pass to each other, whole or not at all.
 __device__ __forceinline__ std::uint64_t load_relaxed(const void* p) {

@@ -121,12 +121,15 @@ class Publisher {
     __syncwarp();
     each_piece<Shape>(base, [&](int /*n*/, const Piece<Access, Shape>& piece, char* x, char* residual) {
       const int count = piece.count(0) + Run<Shape>::lane() * kVec;
+      const auto fetch_from = [&](const In& matrix, char* slot, CachePolicy policy) {
+        Run<Shape>::fetch(slot, in_.dtype, start(piece, matrix), count, matrix.end, policy);
+      };
       // The tiles read x again, unless they read the sum.
-      if (!has_residual())
-        return Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count, cache_policy(true));
-      Run<Shape>::fetch(x, in_.dtype, start(piece, in_.x), count, streaming());
-      Run<Shape>::fetch(residual, in_.dtype, start(piece, in_.residual), count, streaming());
+      if (!has_residual()) return fetch_from(in_.x, x, cache_policy(true));
+      fetch_from(in_.x, x, streaming());
+      fetch_from(in_.residual, residual, streaming());
     });
+    commit_copies();
   }
 
   template <class Shape>

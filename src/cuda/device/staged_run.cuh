@@ -14,10 +14,14 @@ struct StagedRun {
   static constexpr int kCols = kLanes * kVectors * kVec;
 
   // `count` is the number of elements from `from` to the end of the row. The rest arrive as zeros.
+  // `end` is that of the matrix.
   static __device__ __forceinline__ void fetch(char* slot, DType dtype, const char* from, int count,
-                                               CachePolicy policy) {
+                                               const char* end, CachePolicy policy) {
     const int size = element_size<Access>(dtype);
     const int shift = shift_of(from);
+    if (!Access::kAligned && count > 0 && from + min(count, kCols) * size + 16 > end) {
+      return fetch_slowly(slot, from, min(count, kCols) * size, size);
+    }
     const int own = 16 * lane();
     const int left = (count > 0 ? min(count, kCols) * size + shift : 0) - own;
     const std::uint32_t target = copy_target(slot + own);
@@ -61,6 +65,16 @@ struct StagedRun {
   static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kLanes); }
 
  private:
+  // For a run whose last unit may reach past the matrix.
+  static __device__ __forceinline__ void fetch_slowly(char* slot, const char* from, int bytes, int size) {
+#pragma unroll 1
+    for (int offset = 2 * lane(); offset < staged_bytes(kCols, size, false); offset += 2 * kLanes) {
+      const int at = offset - shift_of(from);
+      *reinterpret_cast<std::uint16_t*>(slot + offset) =
+          at >= 0 && at < bytes ? *reinterpret_cast<const std::uint16_t*>(from + at) : 0;
+    }
+  }
+
   static __device__ __forceinline__ int shift_of(const char* from) {
     return Access::kAligned ? 0 : static_cast<int>(reinterpret_cast<std::uintptr_t>(from) % 16);
   }

@@ -58,8 +58,10 @@ class StagedRows {
                  (mean ? params_.mu : params_.rsigma) + nth(row, i), nth(row, i) < params_.rows);
     }
     each_run(row, [&](Matrix which, int n, const char* from, int count) {
-      Run::fetch(batch + layout().offset(which, n), kType, from, count, cache_policy(!params_.streams));
+      Run::fetch(batch + layout().offset(which, n), kType, from, count, input(which).end,
+                 cache_policy(!params_.streams));
     });
+    commit_copies();
   }
 
   static __device__ __forceinline__ RowStats read_stats(const char* batch, int i, bool centered) {
@@ -84,8 +86,11 @@ class StagedRows {
     return dynamic_shared() + group * layout().bytes(has_add());
   }
 
+  __device__ __forceinline__ const In& input(Matrix which) const {
+    return which == kX ? params_.x : which == kDz ? params_.dz : params_.add;
+  }
   __device__ __forceinline__ const char* start(Matrix which, std::int64_t row) const {
-    const In& matrix = which == kX ? params_.x : which == kDz ? params_.dz : params_.add;
+    const In& matrix = input(which);
     return matrix.data + row * matrix.pitch + first_col() * size_of(kType);
   }
 
