@@ -1,8 +1,9 @@
 // The library keeps nothing that dies with a CUDA context.
 #include <cstdlib>
+#include <vector>
 
-#include "harness/operations.hpp"
 #include "harness/target.hpp"
+#include "support/buffer.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -10,19 +11,24 @@ namespace {
 class Contexts : public OnTarget {};
 FUSE8_RUN_ON(Contexts, Target::Cuda);
 
-Snapshot run_once(const Operation& operation) {
-  Arena arena(Device::cuda());
-  operation.prepare(arena)({});
-  return arena.snapshot();
+// An F32 transpose needs more shared memory than a context allows at first. The arena is of no use here, as
+// it keeps its buffers.
+bool transposes_floats() {
+  const Device gpu = Device::cuda();
+  std::vector<float> values{1, 2, 3, 4, 5, 6};
+  const std::size_t bytes = values.size() * sizeof(float);
+  support::Buffer x(bytes, gpu);
+  const support::Buffer out(bytes, gpu);
+  x.write(0, values.data(), bytes);
+  transpose({x.data(), DType::F32, 2, 3, gpu}, {out.data(), DType::F32, 3, 2, gpu});
+  out.read(0, values.data(), bytes);
+  return values == std::vector<float>{1, 4, 2, 5, 3, 6};
 }
 
 [[noreturn]] void run_across_a_reset() {
-  std::vector<Snapshot> before;
-  for (const Operation& operation : every_operation()) before.push_back(run_once(operation));
+  const bool before = transposes_floats();
   reset_gpu();
-  std::size_t k = 0;
-  for (const Operation& operation : every_operation()) expect_same_bits(run_once(operation), before[k++]);
-  std::exit(::testing::Test::HasFailure() ? EXIT_FAILURE : EXIT_SUCCESS);
+  std::_Exit(before && transposes_floats() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
 // In a process of its own, since other tests hold memory and cuDNN handles.

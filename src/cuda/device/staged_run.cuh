@@ -19,12 +19,12 @@ struct StagedRun {
                                                const char* end, CachePolicy policy) {
     const int size = element_size<Access>(dtype);
     const int shift = shift_of(from);
-    if (!Access::kAligned && count > 0 && from + min(count, kCols) * size + 16 > end) {
-      return fetch_slowly(slot, from, min(count, kCols) * size, size);
-    }
     const int own = 16 * lane();
     const int left = (count > 0 ? min(count, kCols) * size + shift : 0) - own;
     const std::uint32_t target = copy_target(slot + own);
+    if (!Access::kAligned && count > 0 && from - shift + own + left + 16 > end) {
+      return fetch_last(slot + own, from - shift + own, left, staged_bytes(kCols, size, false) - own, policy);
+    }
     const auto copy = [&](int offset) {
       const int bytes = Access::kAligned ? (offset < left ? 16 : 0) : min(max(left - offset, 0), 16);
       copy_async(target + offset, from - shift + own + offset, bytes, policy);
@@ -65,13 +65,20 @@ struct StagedRun {
   static __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % kLanes); }
 
  private:
-  // For a run whose last unit may reach past the matrix.
-  static __device__ __forceinline__ void fetch_slowly(char* slot, const char* from, int bytes, int size) {
+  // This lane's units of a run at the end of the matrix, where a short one must not be read whole.
+  static __device__ __forceinline__ void fetch_last(char* slot, const char* from, int left, int room,
+                                                    CachePolicy policy) {
 #pragma unroll 1
-    for (int offset = 2 * lane(); offset < staged_bytes(kCols, size, false); offset += 2 * kLanes) {
-      const int at = offset - shift_of(from);
-      *reinterpret_cast<std::uint16_t*>(slot + offset) =
-          at >= 0 && at < bytes ? *reinterpret_cast<const std::uint16_t*>(from + at) : 0;
+    for (int unit = 0; unit < room; unit += 16 * kLanes) {
+      if (left <= unit || left >= unit + 16) {
+        copy_async(copy_target(slot + unit), from + unit, left > unit ? 16 : 0, policy);
+        continue;
+      }
+#pragma unroll 1
+      for (int at = unit; at < unit + 16; at += 2) {
+        *reinterpret_cast<std::uint16_t*>(slot + at) =
+            at < left ? *reinterpret_cast<const std::uint16_t*>(from + at) : 0;
+      }
     }
   }
 

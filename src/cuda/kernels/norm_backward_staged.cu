@@ -147,8 +147,9 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   __syncthreads();
 
   Vec column_sums[2][kVectors] = {};
+// All teams take the same number of turns: two may share a warp, and racecheck expects it of their barriers.
 #pragma unroll 1
-  for (; row < params.rows + (kRows > 1 ? team.index : 0); row += stride) {
+  for (; row < params.rows + team.index; row += stride) {
     char* const batch = rows.batch();
     rows.prefetch(row + stride);
     wait_for_copies();
