@@ -5,7 +5,7 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
 endif()
 
 # A parent project with no build type would get CPU loops that are many times slower.
-add_compile_options($<$<CONFIG:>:-O3>)
+add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 20)
