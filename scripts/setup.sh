@@ -51,7 +51,7 @@ fetch_cudnn_frontend() {
   command -v nvcc >/dev/null || return 0
   [[ ! -f $frontend_dir/include/cudnn_frontend.h ]] || return 0
   echo "setup: fetching nvidia-cudnn-frontend $frontend_version"
-  pip_install --no-deps --retries 0 --target "$frontend_dir" "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
+  pip_install --no-deps --retries 2 --target "$frontend_dir" "nvidia-cudnn-frontend==$frontend_version" 2>/dev/null ||
     echo "setup: pip could not fetch it, so there will be no cuDNN back end" >&2
 }
 

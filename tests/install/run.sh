@@ -37,12 +37,12 @@ way_fetched() {
   build_consumer -DFUSE8_GIT_URL="file://$root" -DFUSE8_GIT_TAG="$(git -C "$root" rev-parse HEAD)" -DFUSE8_CUDA="$cuda"
 }
 
-# A fresh environment, which borrows PyTorch rather than fetch gigabytes again.
+# A fresh environment, which borrows PyTorch and its needs rather than fetch gigabytes again.
 pip_install() {
   "$python" -m venv venv
   venv/bin/pip install --quiet --disable-pip-version-check "$1"
   venv/bin/python -c 'import fuse8'
-  "$python" -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' \
+  "$python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
     >"$(venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
   venv/bin/python "$root/tests/install/first_step.py"
 }

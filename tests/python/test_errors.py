@@ -96,3 +96,10 @@ def test_cpu_parameters_with_a_cuda_input():
     for layer in (f8.Linear(8, 8), f8.RMSNorm(8)):
         with pytest.raises(ValueError, match="weight is on cpu, but it must be on cuda:0"):
             layer(X.cuda())
+
+
+def test_arguments_of_the_wrong_kind():
+    with pytest.raises(TypeError, match="dequantize: q is a Tensor"):
+        f8.dequantize(torch.ones(2, 2))
+    with pytest.raises(ValueError, match="activate: x has 1 parts"):
+        f8.activate((torch.ones(2, 2),), "swiglu")

@@ -322,3 +322,26 @@ def test_accelerate_s_device_hooks(kernels):
     layer = add_hook_to_module(torch.nn.Linear(16, 16), ModelHook())
     f8.convert(layer)(torch.randn(4, 16))
     assert kernels.take_counts() == {"cast": 2, "product": 1}
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_an_activation_of_one_s_own_is_not_replaced(patched):
+    class SiLU(torch.nn.Module):
+        def forward(self, x):
+            return x * 0
+
+    mlp = f8.convert(tiny("Llama")).model.layers[0].mlp
+    x = torch.randn(5, 32)
+    assert mlp(x).any()
+    if patched:
+        mlp.act_fn.forward = lambda x: x * 0
+    else:
+        mlp.act_fn = SiLU()
+    assert not mlp(x).any()
+
+
+def test_a_forward_method_that_was_kept_follows_the_conversion(kernels):
+    model = tiny("Llama")
+    for module in model.modules():
+        module.forward = module.forward
+    assert forward_counts(f8.convert(model), kernels) == FUSED_FORWARD["Llama"]

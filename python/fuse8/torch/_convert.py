@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fuse8.torch import _hugging_face as hugging_face
+from fuse8.torch._classes import change_class
 from fuse8.torch._linear import FP8Module, Linear
 from fuse8.torch._norm import LayerNorm, RMSNorm
 from fuse8.torch._recipes import Recipe, to_recipe
@@ -64,16 +65,12 @@ def _heads(model: nn.Module, adapters: set[nn.Module]) -> set[nn.Module]:
 
 
 def _swap(module: Any, kind: type, recipe: Recipe) -> None:
-    """Changes the module's class, so that its parameters, hooks and every reference to it stay."""
     if hugging_face.is_rms_norm(module):
         module.normalized_shape = tuple(module.weight.shape)
         module.eps, module.elementwise_affine = module.variance_epsilon, True
     if issubclass(kind, FP8Module) and not (isinstance(module, FP8Module) and module.recipe == recipe):
         module._fp8 = LayerState(recipe)
-    module.__class__ = kind
-    if "_old_forward" in vars(module):
-        # Accelerate's device hooks call the method that they found.
-        module._old_forward = type(module).forward.__get__(module)
+    change_class(module, kind)
 
 
 def convert(

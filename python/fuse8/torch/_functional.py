@@ -76,6 +76,8 @@ def quantize_many(xs: Sequence[Tensor], cast: Cast | str = "current") -> list[Qu
 
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """Decodes the rowwise data if there is any; otherwise the columnwise data, into R x C."""
+    if not isinstance(q, Quantized):
+        raise TypeError(f"dequantize: q is a {type(q).__name__}, but it must be a Quantized")
     columnwise = q.rowwise is None
     data, scales = (q.columnwise, q.columnwise_scale_inv) if columnwise else (q.rowwise, q.rowwise_scale_inv)
     if data is None or scales is None:
@@ -89,6 +91,8 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
 def _activate(
     operation: str, x: _Input, grad: Tensor | None, activation: str, cast: _AnyCast, dbias: bool
 ) -> tuple[Tensor | Quantized, Tensor]:
+    if not isinstance(x, Tensor) and len(x) != 2:
+        raise ValueError(f"{operation}: x has {len(x)} parts, but it must be a tensor or a pair")
     a, b = (x, None) if isinstance(x, Tensor) else x
     storage = _storage(operation, cast, a)
     results = ops.activate(a, b, grad, activation, dbias, *storage)

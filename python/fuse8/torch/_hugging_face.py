@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fuse8.torch._autograd import NO_NORM
+from fuse8.torch._classes import change_class
 from fuse8.torch._deferred import defer, deferred_in
 from fuse8.torch._fused import can_absorb
 from fuse8.torch._linear import FP8Module, can_join, feed_forward, has_hooks
@@ -101,7 +102,8 @@ def conv1d_class(module: nn.Module) -> type:
 
 
 def _fused_mlp(x: Tensor, layers: Sequence[Any], act: nn.Module) -> Tensor | None:
-    names = _ACTIVATIONS.get(type(act).__name__)
+    kind = type(act)
+    names = _ACTIVATIONS.get(kind.__name__ if kind is nn.SiLU or kind is nn.ReLU else _name(kind))
     if names is None or has_hooks(act) or not can_join(layers):
         return None
     activation, deferred = names[len(layers) - 2], deferred_in(x)
@@ -160,7 +162,7 @@ def fuse(module: nn.Module) -> None:
     """Joins the converted parts of a block or an MLP. Any other module is left as it is."""
     mixin = _MLPS.get(_name(type(module)))
     if mixin is not None and any(isinstance(part, FP8Module) for part in module.modules()):
-        module.__class__ = _derived(mixin, type(module))
+        change_class(module, _derived(mixin, type(module)))
     for route in _ROUTES.get(_name(type(module)), ()):
         norm = getattr(module, route.norm)
         if isinstance(norm, NormModule):
