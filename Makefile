@@ -17,6 +17,7 @@ test-cpp: build
 
 test-python: configure
 	scripts/setup.sh python
+	scripts/lint_python.sh
 	cmake --preset $(PRESET) -DFUSE8_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON)
 	cmake --build --preset $(PRESET) -j $(JOBS) --target _core
 	PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON) -m pytest -q -rs bench tests/python tests/python_tools

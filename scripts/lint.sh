@@ -6,15 +6,11 @@ cd "$(dirname "$0")/.."
 
 git ls-files -z '*.c' '*.h' '*.cpp' '*.hpp' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
 
-python=build/deps/venv/bin/python
-$python -m ruff check --quiet
-$python -m ruff format --check --quiet
-$python -m mypy
-$python -m mypy --config-file python/mypy.ini
+scripts/lint_python.sh
 
 # A build tree of its own, because clang cannot read GCC's precompiled headers.
 cmake --preset release -B build/lint -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DFUSE8_WERROR=OFF \
-  -DFUSE8_BUILD_PYTHON=ON -DPython_EXECUTABLE="$PWD/$python" >/dev/null
+  -DFUSE8_BUILD_PYTHON=ON -DPython_EXECUTABLE="$PWD/build/deps/venv/bin/python" >/dev/null
 
 if (($# > 0)); then
   printf '%s\0' "$@"

@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 readonly frontend_version=1.25.0
 readonly frontend_dir=build/deps/cudnn-frontend
 readonly venv=build/deps/venv
-readonly python_packages=('torch==2.11.*' 'transformers>=5,<6' peft accelerate nanobind build pytest matplotlib tqdm)
+readonly python_packages=('torch==2.11.*' 'transformers>=5,<6' peft accelerate nanobind build pytest matplotlib tqdm
+  ruff==0.17.8 mypy==2.5.0)
 missing=()
 packages=()
 
@@ -72,7 +73,7 @@ case "${1:-}" in
     need_python_headers
     ;;
   lint)
-    packages=(ruff==0.17.8 mypy==2.5.0 "${python_packages[@]}")
+    packages=("${python_packages[@]}")
     need_python_headers
     need_command clang-format-14 clang-format-14
     need_command clang-tidy-14 clang-tidy-14
