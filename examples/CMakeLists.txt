@@ -16,7 +16,7 @@ if(NOT FUSE8_WITH_CUDA OR CUDAToolkit_VERSION VERSION_LESS 12.9)
 endif()
 
 add_executable(fp8_mlp_step fp8_mlp_step.cpp)
-target_link_libraries(fp8_mlp_step PRIVATE fuse8 fuse8_support CUDA::cublasLt fmt::fmt-header-only)
+target_link_libraries(fp8_mlp_step PRIVATE fuse8 fuse8_support CUDA::cublasLt fmt::fmt)
 
 add_test(NAME fp8_mlp_step COMMAND fp8_mlp_step)
 set_tests_properties(fp8_mlp_step PROPERTIES SKIP_RETURN_CODE 77)

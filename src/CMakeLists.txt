@@ -1,9 +1,17 @@
 # libfuse8.so: the API, the plans and all back ends.
 
+# Each library has its own copy of fmt's code, so that none needs libfmt at run time.
+add_library(fuse8_text STATIC core/text.cpp)
+target_include_directories(fuse8_text PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(fuse8_text SYSTEM INTERFACE
+  $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(fuse8_text PRIVATE fmt::fmt-header-only)
+set_target_properties(fuse8_text PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
 # What every part of the library is compiled with.
 add_library(fuse8_internal INTERFACE)
 target_include_directories(fuse8_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(fuse8_internal INTERFACE fmt::fmt-header-only)
+target_link_libraries(fuse8_internal INTERFACE fuse8_text)
 # Contraction is off, so that a formula gives the same bits wherever it is inlined (numerics/scalar.hpp).
 target_compile_options(fuse8_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-fvisibility=hidden;-fvisibility-inlines-hidden>"

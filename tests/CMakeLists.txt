@@ -2,6 +2,11 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 include(GoogleTest)
 
+# The time goes into the library and the reference, and optimizing the tests further doubles their build.
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES -O3)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+endif()
+
 # The property tests of both programs use it.
 add_library(fuse8_test_draws STATIC api/harness/draws.cpp)
 target_include_directories(fuse8_test_draws PUBLIC api)
@@ -47,7 +52,7 @@ endif()
 # src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuse8_tests PRIVATE
-  fuse8 fuse8_support fuse8_test_draws GTest::gtest_main GTest::gmock fmt::fmt-header-only Threads::Threads
+  fuse8 fuse8_support fuse8_test_draws GTest::gtest_main GTest::gmock fmt::fmt Threads::Threads
   ${CMAKE_DL_LIBS})
 target_precompile_headers(fuse8_tests PRIVATE api/harness/precompiled.hpp)
 

@@ -1,19 +1,18 @@
 // Formatted errors, and the names that they print.
 #pragma once
 
-#include <fmt/core.h>
-
 #include <string>
 #include <utility>
 
+#include "core/text.hpp"
 #include "fuse8/error.hpp"
 #include "fuse8/output.hpp"
 
 namespace fuse8 {
 
 template <class E = ArgumentError, class... Args>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<Args...> text, Args&&... args) {
-  throw E(fmt::format(text, std::forward<Args>(args)...));
+[[noreturn, gnu::cold, gnu::noinline]] void fail(fmt::format_string<Args...> pattern, Args&&... args) {
+  throw E(text(pattern, std::forward<Args>(args)...));
 }
 
 inline std::string name_of(DType dtype) {

@@ -61,7 +61,7 @@ Loaded load() {
     api.library.version = api.get_version();
   } else {
     const char* reason = dlerror();
-    api.library.missing = fmt::format("cuDNN did not load: {}", reason != nullptr ? reason : kMainLibrary);
+    api.library.missing = text("cuDNN did not load: {}", reason != nullptr ? reason : kMainLibrary);
   }
   return api;
 }

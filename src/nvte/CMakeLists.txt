@@ -14,7 +14,7 @@ add_library(fuse8_overlay SHARED $<TARGET_OBJECTS:fuse8_nvte_operations> overlay
 target_link_libraries(fuse8_overlay PRIVATE ${CMAKE_DL_LIBS})
 
 foreach(target fuse8_nvte_operations fuse8_nvte fuse8_overlay)
-  target_link_libraries(${target} PRIVATE fuse8 fmt::fmt-header-only)
+  target_link_libraries(${target} PRIVATE fuse8 fuse8_text)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   # The headers carry no visibility attributes: the version scripts alone decide what is exported.
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET default)

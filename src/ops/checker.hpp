@@ -27,8 +27,8 @@ class Checker {
       : operation_(operation), mode_(mode), tensor_(tensor) {}
 
   template <class... Args>
-  [[noreturn]] void refuse(fmt::format_string<Args...> text, Args&&... args) const {
-    raise(fmt::format(text, std::forward<Args>(args)...));
+  [[noreturn]] void refuse(fmt::format_string<Args...> pattern, Args&&... args) const {
+    raise(text(pattern, std::forward<Args>(args)...));
   }
 
   // The first view decides the device. An output may be the very same memory as an input when their

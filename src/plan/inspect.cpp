@@ -1,7 +1,5 @@
 #include "plan/inspect.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "core/fail.hpp"
@@ -15,7 +13,10 @@ std::vector<std::string> knob_names() { return {cuda::kKnobNames.begin(), cuda::
 void set_knob(std::string_view name, int value) {
   const auto* found = std::ranges::find(cuda::kKnobNames, name);
   if (found == cuda::kKnobNames.end()) {
-    fail("set_knob: name is \"{}\", but it must be one of {}", name, fmt::join(cuda::kKnobNames, ", "));
+    std::string names;
+    for (const std::string_view known : cuda::kKnobNames)
+      names.append(names.empty() ? "" : ", ").append(known);
+    fail("set_knob: name is \"{}\", but it must be one of {}", name, names);
   }
   cuda::knob_overrides.at(found - cuda::kKnobNames.begin()) = value < 0 ? std::nullopt : std::optional(value);
   plan::Registry::instance().clear();
