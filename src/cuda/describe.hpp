@@ -108,11 +108,15 @@ inline std::int64_t tile_count_of(const TileGrid& grid) {
 
 inline int shift_bytes(int threads, bool is_aligned) { return is_aligned ? 0 : threads * kShiftBytes; }
 
-// The launch of a kernel that stages a transposed tile of `staged_size`-byte elements, or none for 0.
+// The launch of a kernel that stages `staged_size` bytes for each element of a tile.
 inline Shape tile_shape(std::int64_t blocks, int staged_size, bool is_aligned) {
   return {blocks, kTileThreads, kTile * kTile * staged_size + shift_bytes(kTileThreads, is_aligned)};
 }
 
-inline int staged_size(const Output& out) { return is_transposed(out) ? size_of(out.columnwise.dtype) : 0; }
+// Transposed data is staged, and so are unaligned bytes in either direction.
+inline int staged_size(const Output& out, bool is_aligned) {
+  if (!is_aligned && has_data(out) && sink_of(out) != SinkKind::Floats) return 2;
+  return is_transposed(out) ? size_of(out.columnwise.dtype) : 0;
+}
 
 }  // namespace fuse8::cuda

@@ -109,12 +109,13 @@ void launch_one_tile(const Choice& choice, const NormForward& args, const NormOp
   NormTilesParams params = to_tiles(args, options, kTile);
   const std::int64_t tiles = params.tiles.grid.down;
   params.tiles.start = queue.start(tiles, 2);
-  queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z), choice.aligned), params);
+  queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z, choice.aligned), choice.aligned),
+               params);
 }
 
 // The lookahead kernel's dynamic shared memory, apart from its slots: the stage, and room to shift stores.
 int fixed_bytes(const NormForward& args, bool is_aligned) {
-  return tile_shape(1, staged_size(args.z), is_aligned).shared_bytes;
+  return tile_shape(1, staged_size(args.z, is_aligned), is_aligned).shared_bytes;
 }
 
 // A slot for each group of lanes.
@@ -160,7 +161,7 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
       numerics::ceil_div(grid.step, grid.across.value) * params.stats.segments.value;
   const int most_slots = std::clamp(fitting_slots(args, choice.aligned, per_sm), 1, kMostSlots);
   params.slots = static_cast<int>(std::min<std::int64_t>(numerics::ceil_div(segments, groups), most_slots));
-  params.first_slot = kTile * kTile * staged_size(args.z);
+  params.first_slot = kTile * kTile * staged_size(args.z, choice.aligned);
   const int shared_bytes =
       fixed_bytes(args, choice.aligned) + params.slots * slot_bytes(args, choice.aligned);
 

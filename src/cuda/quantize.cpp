@@ -51,7 +51,8 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   const ConstView& input = leading_view(whole);
   constexpr bool kTwoHalves = std::is_same_v<SourceType, GatedGrad>;
   SourceParams inputs{.dtype = input.dtype};
-  const bool is_aligned = describe(source, inputs) && aligned(out) && !(kTwoHalves && staged_size(out) == 4);
+  const bool is_aligned =
+      describe(source, inputs) && aligned(out) && !(kTwoHalves && staged_size(out, true) == 4);
   const bool both_halves = kTwoHalves && takes_both_halves(is_aligned, sink_of(out));
   const numerics::Extent matrix = both_halves ? numerics::Extent{input.rows, input.cols} : extent_of(whole);
 
@@ -75,7 +76,7 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
 
   const auto kernel = tile_kernel<SourceType>({params.source.dtype, is_aligned, sink_of(out)});
-  const int staged = (both_halves ? 2 : 1) * staged_size(out);
+  const int staged = (both_halves ? 2 : 1) * staged_size(out, is_aligned);
   queue.launch(kernel, tile_shape(tile_count_of(grid), staged, is_aligned), params);
   return matrix.rows > 0 ? grid.down : 0;
 }
@@ -138,7 +139,6 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
                                .format = to_format(leading, inputs[0].dtype),
                                .count = static_cast<int>(inputs.size())};
   bool all_are_aligned = true;
-  int staged = 0;
   for (std::size_t k = 0; k < inputs.size(); ++k) {
     const ConstView& x = inputs[k];
     const TileGrid grid = to_grid({x.rows, x.cols}, tile_step(outputs[k], x.dtype, aligned(x)));
@@ -147,8 +147,9 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
     // An empty tensor has one tile, however wide it is.
     params.first_tile[k + 1] = params.first_tile[k] + grid.down * grid.across.value;
     all_are_aligned = all_are_aligned && (x.rows == 0 || (aligned(x) && aligned(outputs[k])));
-    staged = std::max(staged, staged_size(outputs[k]));
   }
+  int staged = 0;
+  for (const Output& out : outputs) staged = std::max(staged, staged_size(out, all_are_aligned));
   params.start = queue.start(params.first_tile[inputs.size()], 4);
   const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(leading)});
   queue.launch(kernel, tile_shape(params.first_tile[inputs.size()], staged, all_are_aligned), params);

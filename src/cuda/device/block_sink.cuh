@@ -49,10 +49,14 @@ class BlockSink {
     Shared& memory = shared();
     store4(&memory.maxima[1][patch_y()][patch_x() * kVec], columns_.v);
     store4(&memory.maxima[1][patch_y()][patch_x() * kVec + 4], columns_.v + 4);
-    BlockAmax::post(max_magnitude(0.0F, columns_));
+    if (format_.scaling == Scaling::Block2D || target_.amax != nullptr) {
+      BlockAmax::post(max_magnitude(0.0F, columns_));
+    }
     __syncthreads();
-    const int direction = thread_x() / kTile;
-    if (target_.scale_inv[direction].data != nullptr) scale_line(Direction(direction), thread_x() % kTile);
+    const bool rowwise = warp_uniform(thread_x()) < kTile;
+    if ((rowwise ? target_.scale_inv[0].data : target_.scale_inv[1].data) != nullptr) {
+      scale_line(rowwise ? Direction::Rowwise : Direction::Columnwise, thread_x() % kTile);
+    }
     __syncthreads();
   }
 
@@ -75,30 +79,43 @@ class BlockSink {
         as(format_.dtype);
       }
     };
-    const auto cast_into = [&](const Out& out, auto&& scale) {
-      const PatchWriter<kAligned> writer(tile_, out, 1);
-      cast(scale, [&](int r, const Words<2>& codes) { writer.store(r, codes); });
+    const auto cast_into = [&](const Out& out, char* stage, auto&& scale) {
+      if constexpr (kAligned) {
+        const PatchWriter<true> writer(tile_, out, 1);
+        cast(scale, [&](int r, const Words<2>& codes) { writer.store(r, codes); });
+      } else {
+        cast(scale, [&](int r, const Words<2>& codes) { stage::put_line(stage, r, codes); });
+      }
     };
     if (target_.rowwise.data != nullptr) {
       const float* of_rows = &shared().multipliers[0][mx ? patch_x() / 4 : 0][patch_y() * kPatchRows];
-      cast_into(target_.rowwise, [&](int r, int /*k*/) { return of_rows[r]; });
+      cast_into(target_.rowwise, rowwise_stage(dynamic_shared()),
+                [&](int r, int /*k*/) { return of_rows[r]; });
     }
     if (target_.columnwise.data == nullptr) return;
     const float* of_columns = &shared().multipliers[1][mx ? patch_y() / 4 : 0][patch_x() * kVec];
     const Vec columns = make_vec([&](int k) { return of_columns[k]; });
     const auto by_column = [&](int /*r*/, int k) { return columns[k]; };
     if (mx) {
-      cast_into(target_.columnwise, by_column);
+      cast_into(target_.columnwise, dynamic_shared(), by_column);
     } else {
       stage::ByteRows bytes;
       cast(by_column, [&](int r, const Words<2>& codes) { bytes.put(dynamic_shared(), r, r % 4, codes); });
     }
   }
 
-  __device__ __forceinline__ void finish() {
-    if (transposed()) {
-      __syncthreads();
-      stage::drain(dynamic_shared(), tile_, target_.columnwise, 1);
+  // It commits its own amax, which it has posted anyway.
+  __device__ __forceinline__ void finish(float* /*running_amax*/) {
+    if (transposed() || !kAligned) __syncthreads();
+    if (transposed()) stage::drain(stage::columns_of(dynamic_shared(), tile_, target_.columnwise, 1));
+    if constexpr (!kAligned) {
+#pragma unroll 1
+      for (int d = 0; d < (transposed() ? 1 : 2); ++d) {
+        const Out& out = d == 0 ? target_.rowwise : target_.columnwise;
+        if (out.data == nullptr) continue;
+        stage::drain_shifted(
+            stage::rows_of(d == 0 ? rowwise_stage(dynamic_shared()) : dynamic_shared(), tile_, out));
+      }
     }
     BlockAmax::commit(format_, target_);
   }
@@ -129,30 +146,34 @@ class BlockSink {
     const bool rowwise = direction == Direction::Rowwise;
     const int d = rowwise ? 0 : 1;
     Shared& memory = shared();
-    float amax[kQuarters] = {};
+    float amax[kQuarters];
 #pragma unroll
-    for (int patch = 0; patch < kLanesAcross; ++patch)
-      amax[patch / 4] = fmaxf(amax[patch / 4], memory.maxima[d][patch][line]);
+    for (int q = 0; q < kQuarters; ++q) {
+      const auto of = [&](int patch) { return memory.maxima[d][4 * q + patch][line]; };
+      amax[q] = fmaxf(fmaxf(of(0), of(1)), fmaxf(of(2), of(3)));
+    }
 
-    const ScaleMatrix& matrix = target_.scale_inv[d];
-    const numerics::ScaleLayout layout{format_.scaling, direction, format_.swizzled};
+    const ScaleMatrix& matrix = rowwise ? target_.scale_inv[0] : target_.scale_inv[1];
     const numerics::Extent shape{matrix.rows, matrix.cols};
     const std::int64_t global_line = (rowwise ? tile_.row0() : tile_.col0()) + line;
     const std::int64_t along = rowwise ? tile_.x : tile_.y;
     const bool inside = line < (rowwise ? tile_.rows : tile_.cols);
-    const bool square = numerics::is_square(format_.scaling);
 
-    if (!numerics::is_mx(format_.scaling)) {
-      const float whole =
-          square ? BlockAmax::read() : fmaxf(fmaxf(amax[0], amax[1]), fmaxf(amax[2], amax[3]));
-      const float scale = numerics::scale_from_amax(whole, format_.dtype, format_.rule, format_.cap);
+    // All of the block waits for this, so each scaling gets a copy with no choices left in it.
+    const auto scale_as = [&](Scaling scaling, float largest, bool writes) {
+      const float scale = numerics::scale_from_amax(largest, fp8_type(format_), format_.rule, format_.cap);
       memory.multipliers[d][0][line] = scale;
-      if (square ? line == 0 : inside) {
-        static_cast<float*>(matrix.data)[layout.offset(shape, global_line, along)] = __frcp_rn(scale);
-      }
-      return;
+      const std::int64_t at =
+          numerics::ScaleLayout{scaling, direction, false}.offset(shape, global_line, along);
+      if (writes) static_cast<float*>(matrix.data)[at] = __frcp_rn(scale);
+    };
+    if (format_.scaling == Scaling::Block1D) {
+      return scale_as(Scaling::Block1D, fmaxf(fmaxf(amax[0], amax[1]), fmaxf(amax[2], amax[3])), inside);
     }
+    if (format_.scaling == Scaling::Block2D) return scale_as(Scaling::Block2D, BlockAmax::read(), line == 0);
 
+    const numerics::ScaleLayout layout{Scaling::MXFP8, direction, format_.swizzled};
+    const bool square = format_.scaling == Scaling::MXFP8_2D;
     std::uint32_t codes = 0;
 #pragma unroll
     for (int q = 0; q < kQuarters; ++q) {

@@ -117,6 +117,7 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* p) {
 
 // An address for `copy_async`. The mask changes nothing, but keeps the assembler from splitting off a part
 // that is uniform over the warp: beside a cache policy, CUDA 13.0's turns that into an illegal instruction.
+// So the address must differ between lanes, and nothing but constants may be added to the result.
 __device__ __forceinline__ std::uint32_t copy_target(const void* shared) {
   std::uint32_t address = shared_address(shared);
   asm volatile("and.b32 %0, %0, 0x7FFFFFFF;" : "+r"(address));
@@ -129,6 +130,9 @@ __device__ __forceinline__ void copy_async(std::uint32_t target, const char* p, 
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(p),
                "r"(bytes), "l"(policy.bits)
                : "memory");
+}
+__device__ __forceinline__ void copy_async(std::uint32_t target, const char* p, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(p), "r"(bytes) : "memory");
 }
 __device__ __forceinline__ void copy_async(float* shared, const float* p, bool wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)), "l"(p),
@@ -179,6 +183,13 @@ __device__ __forceinline__ unsigned thread_x() {
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   __builtin_assume(index < 1024);
   return index;
+}
+
+// For a value that is the same in all of a warp. Unless the compiler knows that, it takes each branch on the
+// value for one that may split the warp, and guards every shuffle after it.
+template <class T>
+__device__ __forceinline__ T warp_uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
 }
 
 // In blocks of two dimensions too.

@@ -13,16 +13,19 @@ namespace fuse8::cuda {
 template <class Access>
 class Publisher {
  public:
+  __device__ __forceinline__ explicit Publisher(const NormTilesParams& params)
+      : params_(params), in_(params.stats), warp_(warp_uniform(static_cast<int>(thread_x() / 32))) {}
+
   // Each row of tiles spreads its rows evenly over its items.
-  __device__ __forceinline__ Publisher(const NormTilesParams& params, std::uint32_t item)
-      : params_(params), in_(params.stats) {
-    const TileGrid& grid = params.tiles.grid;
+  __device__ __forceinline__ void take(std::uint32_t item) {
+    const TileGrid& grid = params_.tiles.grid;
     const std::uint32_t panel = item / grid.across;
     const std::uint32_t position = item - panel * grid.across.value;
     const std::uint32_t begin = position * grid.step / grid.across;
     first_ = std::int64_t{panel} * grid.step + begin;
-    rows_ = static_cast<int>(min(std::int64_t{(position + 1) * grid.step / grid.across - begin},
-                                 max(in_.rows - first_, std::int64_t{0})));
+    rows_ = static_cast<int>((position + 1) * grid.step / grid.across - begin);
+    if (panel + 1 >= grid.down)
+      rows_ = panel < grid.down ? max(min(rows_, static_cast<int>(in_.rows - first_)), 0) : 0;
     total_ = rows_ * static_cast<int>(in_.segments.value);
   }
 
@@ -30,7 +33,7 @@ class Publisher {
   __device__ __forceinline__ void prefetch(int first = 0) const {
     const int size = element_size<Access>(in_.dtype);
 #pragma unroll 1
-    for (std::uint32_t index = first + thread_x() / 32; index < total_; index += kTileWarps) {
+    for (std::uint32_t index = first + warp_; index < total_; index += kTileWarps) {
       const std::uint32_t row = index / in_.segments;
       const int offset = (index - row * in_.segments.value) * Segment::kCols * size + thread_x() % 32 * 32;
       for (int part = offset; part < offset + 1024 * size; part += 1024) {
@@ -43,7 +46,7 @@ class Publisher {
 
   // Starts the first round's copies.
   __device__ __forceinline__ void fetch() const {
-    in_.cols > ShortRow::kCols ? fetch_round<Segment>(0) : fetch_round<ShortRow>(0);
+    fetch_round(0);
     if (in_.cols > ShortRow::kCols && total_ > round_size<Segment>()) prefetch(round_size<Segment>());
   }
 
@@ -59,14 +62,20 @@ class Publisher {
 #pragma unroll 1
     for (int base = 0;; base += round) {
       Moments* const posted = shared[parity];
-      wide ? measure_round<Segment>(base, posted) : measure_round<ShortRow>(base, posted);
+      if (!wide) {
+        measure_round<ShortRow>(base, posted);
+      } else if (Access::kAligned && in_.cols <= ShortSegment::kCols) {
+        measure_round<ShortSegment>(base, posted);
+      } else {
+        measure_round<Segment>(base, posted);
+      }
       parity ^= 1;
       const bool last = base + round >= total_;
-      if (!last) wide ? fetch_round<Segment>(base + round) : fetch_round<ShortRow>(base + round);
+      if (!last) fetch_round(base + round);
       before_barrier();
       __syncthreads();
       if (in_.segments.value > 1) {
-        merge_round(base, round, posted, merging);
+        if (2 * warp_ < rows_) merge_round(base, round, posted, merging);
       } else if (static_cast<int>(thread_x()) < min(round, total_ - base)) {
         publish(base + thread_x(), posted[thread_x()]);
       }
@@ -91,44 +100,54 @@ class Publisher {
     return kTileThreads / Shape::kLanes * params_.slots;
   }
 
-  // Calls `visit(index in the round, piece, its slot, the residual's slot)` while the warp has any piece.
+  // A segment of a row, and its place in shared memory.
+  struct Part {
+    int n;  // In the round.
+    std::int64_t row;
+    int segment;
+    bool wanted;
+    char* slot;
+    char* residual_slot;
+  };
+
+  // Calls `visit(part)` while the warp has any.
   template <class Shape, class Visit>
-  __device__ __forceinline__ void each_piece(int base, Visit&& visit) const {
-    constexpr int kGroups = kTileThreads / Shape::kLanes;
-    const int bytes = staged_bytes(Shape::kCols, element_size<Access>(in_.dtype), Access::kAligned);
-    const int end =
-        min(round_size<Shape>(), total_ - base) + static_cast<int>(thread_x() % 32 / Shape::kLanes);
+  __device__ __forceinline__ void each_part(int base, Visit&& visit) const {
+    constexpr bool kWide = Shape::kLanes == 32;
+    const int bytes = staged_bytes(kWide ? Segment::kCols : ShortRow::kCols, element_size<Access>(in_.dtype),
+                                   Access::kAligned);
+    const int end = min(round_size<Shape>(), total_ - base);
 #pragma unroll 1
-    for (int n = thread_x() / Shape::kLanes; n < end; n += kGroups) {
+    for (int first = kWide ? warp_ : 2 * warp_; first < end; first += kTileThreads / Shape::kLanes) {
+      const int n = kWide ? first : first + static_cast<int>(thread_x() % 32 / 16);
       const std::uint32_t index = base + n;
-      const std::uint32_t row = Shape::kLanes == 32 ? index / in_.segments : index;
-      Piece<Access, Shape> piece;
-      piece.locate(in_, first_ + row, Shape::kLanes == 32 ? index - row * in_.segments.value : 0,
-                   Shape::kLanes == 32 || index < total_);
+      const std::uint32_t row = kWide ? index / in_.segments : index;
       char* const slot = dynamic_shared() + params_.first_slot + n * (has_residual() ? 2 * bytes : bytes);
-      visit(n, piece, slot, slot + bytes);
+      visit(Part{n, first_ + row, kWide ? static_cast<int>(index - row * in_.segments.value) : 0,
+                 kWide || n < end, slot, slot + bytes});
     }
   }
 
-  template <class Shape>
-  __device__ __forceinline__ const char* start(const Piece<Access, Shape>& piece, const In& matrix) const {
-    const int size = element_size<Access>(in_.dtype);
-    return piece.address(matrix, size, 0) - Run<Shape>::lane() * kVec * size;
+  __device__ __forceinline__ const char* start(const Part& part, const In& matrix) const {
+    return matrix.data + part.row * matrix.pitch +
+           std::int64_t{part.segment} * Segment::kCols * element_size<Access>(in_.dtype);
   }
 
-  template <class Shape>
   __device__ __forceinline__ void fetch_round(int base) const {
+    const auto fetch_as = [&]<class Shape>(Shape) {
+      each_part<Shape>(base, [&](const Part& part) {
+        const int count = part.wanted ? in_.cols - part.segment * Segment::kCols : 0;
+        const auto fetch_from = [&](const In& matrix, char* slot, CachePolicy policy) {
+          Run<Shape>::fetch(slot, in_.dtype, start(part, matrix), count, matrix.end, policy);
+        };
+        // The tiles read x again, unless they read the sum.
+        if (!has_residual()) return fetch_from(in_.x, part.slot, cache_policy(true));
+        fetch_from(in_.x, part.slot, streaming());
+        fetch_from(in_.residual, part.residual_slot, streaming());
+      });
+    };
     __syncwarp();
-    each_piece<Shape>(base, [&](int /*n*/, const Piece<Access, Shape>& piece, char* x, char* residual) {
-      const int count = piece.count(0) + Run<Shape>::lane() * kVec;
-      const auto fetch_from = [&](const In& matrix, char* slot, CachePolicy policy) {
-        Run<Shape>::fetch(slot, in_.dtype, start(piece, matrix), count, matrix.end, policy);
-      };
-      // The tiles read x again, unless they read the sum.
-      if (!has_residual()) return fetch_from(in_.x, x, cache_policy(true));
-      fetch_from(in_.x, x, streaming());
-      fetch_from(in_.residual, residual, streaming());
-    });
+    in_.cols > ShortRow::kCols ? fetch_as(Segment{}) : fetch_as(ShortRow{});
     commit_copies();
   }
 
@@ -136,23 +155,25 @@ class Publisher {
   __device__ __forceinline__ void measure_round(int base, Moments* posted) const {
     wait_for_copies();
     __syncwarp();
-    each_piece<Shape>(base, [&](int n, Piece<Access, Shape>& piece, const char* x, const char* residual) {
+    each_part<Shape>(base, [&](const Part& part) {
+      Piece<Access, Shape> piece;
+      piece.locate(in_, part.row, part.segment, part.wanted);
       const auto read = [&](Piece<Access, Shape>& into, const char* slot, const In& matrix) {
 #pragma unroll
         for (int v = 0; v < Shape::kVectors; ++v)
-          into.raw[v] = Run<Shape>::read(slot, in_.dtype, start(piece, matrix), v);
+          into.raw[v] = Run<Shape>::read(slot, in_.dtype, start(part, matrix), v);
       };
-      read(piece, x, in_.x);
+      read(piece, part.slot, in_.x);
       if (has_residual()) {
         Piece<Access, Shape> other = piece;
-        read(other, residual, in_.residual);
+        read(other, part.residual_slot, in_.residual);
         piece.add(in_, other, cache_policy(true));
       }
       visit_centered(in_, [&](auto centered) {
         Vec values[Shape::kVectors];
         piece.decode(in_, values);
         const Moments moments = piece.template moments<decltype(centered)::value>(values);
-        if (Run<Shape>::lane() == 0) posted[n] = moments;
+        if (Run<Shape>::lane() == 0) posted[part.n] = moments;
       });
     });
   }
@@ -165,7 +186,6 @@ class Publisher {
     const int row = thread_x() / Merger::kLanes;
     const int first = row * segments - base;  // Counted from the round's start.
     const bool touched = row < rows_ && first < round && first + segments > 0;
-    if (!__any_sync(kAllLanes, touched)) return;
     if (touched && first >= 0) own.pivot = posted[first].pivot;
     const int end = touched ? min(round, first + segments) : 0;
 #pragma unroll 1
@@ -187,6 +207,7 @@ class Publisher {
 
   const NormTilesParams& params_;
   const StatsParams& in_;
+  int warp_;
   std::int64_t first_;
   int rows_;
   int total_;  // Of segments.

@@ -85,58 +85,64 @@ class TileSource<Values, Access> {
 
 // Lane r of a patch row fetches the statistics of row r, and hands them round by shuffles.
 template <class Access>
-class TileSource<Normalized, Access> : public TileSource<Values, Access> {
+class NormalizedRows : public TileSource<Values, Access> {
   using Base = TileSource<Values, Access>;
 
  public:
   static constexpr bool kCheap = false;
 
-  __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& target,
-                                        const Tile& tile)
+  __device__ __forceinline__ NormalizedRows(const SourceParams& params, const SinkTarget& target,
+                                            const Tile& tile)
       : Base(params, target, tile), params_(params) {}
 
-  // For statistics that other blocks of this launch publish: an early look, and the wait.
-  __device__ __forceinline__ void peek() { stats_ = load_relaxed(params_.published + lane_row()); }
-  __device__ __forceinline__ void await() {
-    while (__any_sync(kAllLanes, stats_ == ~std::uint64_t{0})) peek();
+ protected:
+  __device__ __forceinline__ int lane_row_in_tile() const {
+    return patch_y() * kPatchRows + patch_x() % kPatchRows;
+  }
+  __device__ __forceinline__ std::int64_t lane_row() const {
+    return this->tile_.row0() + min(lane_row_in_tile(), this->tile_.rows - 1);
   }
 
-  __device__ __forceinline__ void prepare() {
-    if (params_.published == nullptr) {
-      const float mu = params_.mu != nullptr ? params_.mu[lane_row()] : 0.0F;
-      stats_ = std::uint64_t{__float_as_uint(params_.rsigma[lane_row()])} << 32 | __float_as_uint(mu);
-    }
+  __device__ __forceinline__ void load_weights() {
     affine_ =
         load_affine<Access::kAligned>(params_.weights, this->tile_.patch_col(), this->tile_.patch_cols());
-    if (params_.published != nullptr) await();
+  }
+
+  __device__ __forceinline__ Vec normalize(int r, const typename Base::Fragment& raw) const {
+    const float mu = __shfl_sync(kAllLanes, stats_.mu, r, kLanesAcross);
+    const float rsigma = __shfl_sync(kAllLanes, stats_.rsigma, r, kLanesAcross);
+    const Vec x = this->x_.decode(raw);
+    return make_vec(
+        [&](int k) { return numerics::norm_output(x[k], mu, rsigma, affine_.g[k], affine_.beta[k]); });
+  }
+
+  const SourceParams& params_;
+  RowStats stats_;
+  Affine affine_;
+};
+
+template <class Access>
+class TileSource<Normalized, Access> : public NormalizedRows<Access> {
+ public:
+  using NormalizedRows<Access>::NormalizedRows;
+
+  __device__ __forceinline__ void prepare() {
+    const SourceParams& params = this->params_;
+    this->stats_ = {params.mu != nullptr ? params.mu[this->lane_row()] : 0.0F,
+                    params.rsigma[this->lane_row()]};
+    this->load_weights();
   }
 
   template <class Body>
   __device__ __forceinline__ void specialize(Body&& body) const {
-    const auto values = [&](int r, const typename Base::Fragment& raw) {
-      const float mu =
-          __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_), r, kLanesAcross));
-      const float rsigma =
-          __uint_as_float(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(stats_ >> 32), r, kLanesAcross));
-      const Vec x = this->x_.decode(raw);
-      return make_vec(
-          [&](int k) { return numerics::norm_output(x[k], mu, rsigma, affine_.g[k], affine_.beta[k]); });
-    };
     if (Access::kAligned && this->tile_.whole()) {
-      body(values);
+      body([&](int r, const typename Access::Raw& raw) { return this->normalize(r, raw); });
     } else {
-      body([&](int r, const typename Base::Fragment& raw) { return this->tile_.clipped(r, values(r, raw)); });
+      body([&](int r, const typename Access::Raw& raw) {
+        return this->tile_.clipped(r, this->normalize(r, raw));
+      });
     }
   }
-
- private:
-  __device__ __forceinline__ std::int64_t lane_row() const {
-    return this->tile_.row0() + min(patch_y() * kPatchRows + patch_x() % kPatchRows, this->tile_.rows - 1);
-  }
-
-  const SourceParams& params_;
-  std::uint64_t stats_ = ~std::uint64_t{0};  // The bits of a RowStats.
-  Affine affine_;
 };
 
 template <class Access>

@@ -6,6 +6,9 @@
 //
 // Where the output's lines do not start on 32-byte sectors, tiles overlap by a sector's worth of rows. Each
 // then writes the sectors that start in its own rows, and none has to share a sector with the tile below.
+//
+// Unaligned rows of bytes take the same way untransposed, with a line for each row: lines that lie 32 apart
+// start at the same place in a sector, so they share most of the work of cutting them up.
 #pragma once
 
 #include "cuda/device/tile.cuh"
@@ -31,6 +34,12 @@ __device__ __forceinline__ void put_row(char* stage, int r, const Words<N>& row)
           static_cast<std::uint16_t>(row.w[k / 2] >> (k % 2 * 16));
     }
   }
+}
+
+// One row of bytes, as a line of its own.
+__device__ __forceinline__ void put_line(char* stage, int r, const Words<2>& row) {
+  char* const at = stage + (patch_y() * kPatchRows + r) * kTile + (patch_x() ^ patch_y()) * 8;
+  *reinterpret_cast<uint2*>(at) = {row.w[0], row.w[1]};
 }
 
 // Rows of bytes wait here until there are four, and are then transposed in registers.
@@ -59,69 +68,111 @@ class ByteRows {
   Words<2> rows_[4];
 };
 
-inline constexpr int kLinesAtOnce = kTileThreads / kLanesAcross;
-
-// The staged lines, and their places in the output.
+// The staged lines, and their places in the output, which may have any alignment.
 struct Lines {
   const char* stage;
   char* first;
   std::int64_t pitch;
   int size;
   int count;
-  int bytes;
+  int length;     // In elements.
+  int step;       // Elements from this tile's start to the next one's.
+  bool overlaps;  // With a tile before it, which writes the heads.
 
+  __device__ __forceinline__ int bytes() const { return length * size; }
   __device__ __forceinline__ char* to(int line) const { return first + line * pitch; }
-  __device__ __forceinline__ SharedRun from(int line, int own_bytes) const {
-    return {stage + line * kTile * size, line & ~7, own_bytes};
+  // Where the byte at `offset` of a line lies in the stage.
+  __device__ __forceinline__ int place(int line, int offset) const {
+    return line * kTile * size + (offset ^ (line & ~7));
+  }
+  // The same byte, `down` lines further: a multiple of 32, from one of the first 32 lines.
+  __device__ __forceinline__ const char* below(int place, int down) const {
+    return stage + (place ^ down) + down * kTile * size;
+  }
+  __device__ __forceinline__ SectorSplit own_part(int line) const {
+    return {to(line), min(bytes(), SectorSplit::to_sector(to(line)) + step * size)};
   }
 };
 
-// Each lane stores `N` words at a time.
+__device__ __forceinline__ Lines columns_of(const char* stage, const Tile& tile, const Out& out, int size) {
+  return {stage,     out.data + tile.col0() * out.pitch + tile.row0() * size,
+          out.pitch, size,
+          tile.cols, tile.rows,
+          tile.step, tile.step != kTile && tile.y > 0};
+}
+
+__device__ __forceinline__ Lines rows_of(const char* stage, const Tile& tile, const Out& out) {
+  return {stage,
+          out.data + tile.row0() * out.pitch + tile.col0(),
+          out.pitch,
+          1,
+          min(tile.rows, tile.step),
+          tile.cols,
+          kTile,
+          false};
+}
+
+// Each lane stores `N` words at a time, of 8 lines that share their permutation.
 template <int N>
 __device__ __forceinline__ void drain_aligned(const Lines& lines) {
+  const int line = patch_y() * kPatchRows;
 #pragma unroll 1
-  for (int offset = patch_x() * 4 * N; offset < lines.bytes; offset += kLanesAcross * 4 * N) {
-    char* const to = lines.to(patch_y()) + offset;
+  for (int offset = patch_x() * 4 * N; offset < lines.bytes(); offset += kLanesAcross * 4 * N) {
+    const char* const low = lines.stage + lines.place(line, offset);
+    const char* const high = lines.stage + lines.place(line, offset + 8);
+    char* to = lines.to(line) + offset;
 #pragma unroll
-    for (int i = 0; i < kTile; i += kLinesAtOnce) {
-      const SharedRun run = lines.from(patch_y() + i, lines.bytes);
-      const Words<2> low = run.unit(offset);
-      const Words<2> high = N == 4 ? run.unit(offset + 8) : low;
-      const std::uint32_t words[] = {low.w[0], low.w[1], high.w[0], high.w[1]};
-      store_global<N>(to + i * lines.pitch, words, patch_y() + i < lines.count, streaming());
+    for (int i = 0; i < kPatchRows; ++i, to += lines.pitch) {
+      const Words<2> a = shared_unit(low + i * kTile * lines.size);
+      const Words<2> b = N == 4 ? shared_unit(high + i * kTile * lines.size) : a;
+      const std::uint32_t words[] = {a.w[0], a.w[1], b.w[0], b.w[1]};
+      store_global<N>(to, words, i < lines.count - line, streaming());
     }
   }
 }
 
-__device__ __forceinline__ void drain_shifted(const Lines& lines, const Tile& tile) {
-  const auto own_part = [&](int line) {
-    return lines.from(line, min(lines.bytes, SectorSplit(lines.to(line), 0).head + tile.step * lines.size));
-  };
+__device__ __forceinline__ void drain_shifted(const Lines& lines) {
 #pragma unroll 1
-  for (int first = 0; first < lines.bytes; first += 8 * kLanesAcross) {
-#pragma unroll 4
-    for (int line = patch_y(); line < lines.count; line += kLinesAtOnce) {
-      store_sectors<kLanesAcross>(lines.to(line), own_part(line), first);
+  for (int line = patch_y(); line < 32; line += kTileThreads / kLanesAcross) {
+    const SectorSplit split = lines.own_part(line);
+#pragma unroll 1
+    for (int offset = split.head + 8 * patch_x(); offset < split.head + split.body;
+         offset += 8 * kLanesAcross) {
+      const int low = lines.place(line, offset & ~7);
+      const int high = lines.place(line, (offset + 7) & ~7);
+      char* to = lines.to(line) + offset;
+#pragma unroll
+      for (int down = 0; down < kTile; down += 32, to += 32 * lines.pitch) {
+        const Words<2> unit =
+            bytes_from(offset, shared_unit(lines.below(low, down)), shared_unit(lines.below(high, down)));
+        store_global<2>(to, unit.w, down < lines.count - line, streaming());
+      }
     }
   }
-  const bool with_head = tile.step == kTile || tile.y == 0;
-  if (!with_head && tile.rows == kTile) return;
-#pragma unroll 2
-  for (int line = thread_x() / 32; line < lines.count; line += kTileWarps) {
-    store_ends(lines.to(line), own_part(line), with_head);
+  if (lines.overlaps && lines.length == kTile) return;
+#pragma unroll 1
+  for (int line = thread_x() / 32; line < 32; line += kTileWarps) {
+    lines.own_part(line).each_end(!lines.overlaps, [&](int offset) {
+      const int place = lines.place(line, offset);
+      char bytes[kTile / 32];
+#pragma unroll
+      for (int down = 0; down < kTile; down += 32) bytes[down / 32] = *lines.below(place, down);
+      char* to = lines.to(line) + offset;
+#pragma unroll
+      for (int down = 0; down < kTile; down += 32, to += 32 * lines.pitch) {
+        if (down < lines.count - line) *to = bytes[down / 32];
+      }
+    });
   }
 }
 
-// After a barrier: writes the lines out. `out` may have any alignment.
-__device__ __forceinline__ void drain(const char* stage, const Tile& tile, const Out& out, int size) {
-  const Lines lines{stage,     out.data + tile.col0() * out.pitch + tile.row0() * size,
-                    out.pitch, size,
-                    tile.cols, tile.rows * size};
+// After a barrier: writes the lines out.
+__device__ __forceinline__ void drain(const Lines& lines) {
   const auto low_bits =
-      static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(out.data) | out.pitch | lines.bytes);
-  if (tile.step != kTile || low_bits % 8 != 0) {
-    drain_shifted(lines, tile);
-  } else if (size > 1 && low_bits % 16 == 0) {
+      static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(lines.first) | lines.pitch | lines.bytes());
+  if (lines.step != kTile || low_bits % 8 != 0) {
+    drain_shifted(lines);
+  } else if (lines.size > 1 && low_bits % 16 == 0) {
     drain_aligned<4>(lines);
   } else {
     drain_aligned<2>(lines);

@@ -25,15 +25,19 @@ struct StagedRun {
     if (!Access::kAligned && count > 0 && from - shift + own + left + 16 > end) {
       return fetch_last(slot + own, from - shift + own, left, staged_bytes(kCols, size, false) - own, policy);
     }
-    const auto copy = [&](int offset) {
-      const int bytes = Access::kAligned ? (offset < left ? 16 : 0) : min(max(left - offset, 0), 16);
-      copy_async(target + offset, from - shift + own + offset, bytes, policy);
+    const char* source = from - shift + own;
+    asm volatile("" : "+l"(source));  // One address for all the copies, and none kept from loop to loop.
+    const auto bytes_at = [&](int offset) {
+      return Access::kAligned ? (offset < left ? 16 : 0) : min(max(left - offset, 0), 16);
     };
 #pragma unroll
     for (int n = 0; n < 2 * kVectors; ++n) {
-      if (n < kVectors || size == 4) copy(n * 16 * kLanes);
+      const int offset = n * 16 * kLanes;
+      if (n < kVectors || size == 4) copy_async(target + offset, source + offset, bytes_at(offset), policy);
     }
-    if (!Access::kAligned && own == 0) copy(kCols * size);
+    // One lane's address is uniform, so this one can have no policy.
+    const int last = kCols * size;
+    if (!Access::kAligned && own == 0) copy_async(target + last, source + last, bytes_at(last));
   }
 
   // `from` is what `fetch` had.

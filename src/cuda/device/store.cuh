@@ -8,65 +8,42 @@ namespace fuse8::cuda {
 // The `count` of a vector in a row that lies outside the matrix: negative for every lane that shares the row.
 inline constexpr int kNoRow = -32 * kVec;
 
-// A run of bytes in shared memory, bound for any address. Byte b is at `base + (b ^ swizzle)`.
-struct SharedRun {
-  const char* base;
-  int swizzle;
-  int bytes;
-
-  __device__ __forceinline__ Words<2> unit(int offset) const {
-    const uint2 words = *reinterpret_cast<const uint2*>(base + (offset ^ swizzle));
-    return {words.x, words.y};
-  }
-};
-
-// L2 is several times slower on a write that covers part of a 32-byte sector. So a run leaves as whole
-// sectors, and its two ends as one byte for each lane, which is one request for each end.
+// L2 is several times slower on a write that covers part of a 32-byte sector. So a run of bytes leaves as
+// whole sectors, and its two ends as one byte for each lane, which is one request for each end.
 struct SectorSplit {
   int head;
   int body;
+  int tail;
 
   __device__ __forceinline__ SectorSplit(const char* to, int bytes)
-      : head(-static_cast<int>(reinterpret_cast<std::uintptr_t>(to)) & 31),
-        body(max(bytes - head, 0) & ~31) {}
+      : head(min(to_sector(to), bytes)), body((bytes - head) & ~31), tail(bytes - head - body) {}
+
+  static __device__ __forceinline__ int to_sector(const char* to) {
+    return -static_cast<int>(reinterpret_cast<std::uintptr_t>(to)) & 31;
+  }
+
+  // For a whole warp: calls `store(offset)` for this lane's bytes of the ends.
+  template <class Store>
+  __device__ __forceinline__ void each_end(bool with_head, Store&& store) const {
+#pragma unroll 1
+    for (int n = static_cast<int>(thread_in_block() % 32) + (with_head ? 0 : head); n < head + tail;
+         n += 32) {
+      store(n < head ? n : n + body);
+    }
+  }
 };
 
-// One step of the sectors: 8 bytes for each lane, from `first` bytes into them.
-template <int kLanes>
-__device__ __forceinline__ void store_sectors(char* to, const SharedRun& run, int first) {
-  const SectorSplit split(to, run.bytes);
-  const int shift = split.head & 7;
-  const int into = first + 8 * static_cast<int>(thread_x() % kLanes);
-  const bool wanted = into < split.body;
-  const int offset = wanted ? split.head + into : shift;
-  const Words<2> low = run.unit(offset - shift);
-  const Words<2> high = run.unit((offset + 7) & ~7);
-  const bool far = shift >= 4;
+__device__ __forceinline__ Words<2> shared_unit(const char* at) {
+  const uint2 words = *reinterpret_cast<const uint2*>(at);
+  return {words.x, words.y};
+}
+
+// The 8 bytes from `offset % 8` on, out of the two aligned units that cover them.
+__device__ __forceinline__ Words<2> bytes_from(int offset, const Words<2>& low, const Words<2>& high) {
+  const bool far = (offset & 4) != 0;
   const std::uint32_t middle = far ? high.w[0] : low.w[1];
-  const std::uint32_t words[] = {__funnelshift_r(far ? low.w[1] : low.w[0], middle, 8 * shift),
-                                 __funnelshift_r(middle, far ? high.w[1] : high.w[0], 8 * shift)};
-  store_global<2>(to + offset, words, wanted, streaming());
-}
-
-// For a whole warp.
-__device__ __forceinline__ void store_ends(char* to, const SharedRun& run, bool with_head = true) {
-  const SectorSplit split(to, run.bytes);
-  const int lane = static_cast<int>(thread_in_block() % 32);
-  const int tail = split.head + split.body + lane;
-  if (with_head && lane < min(split.head, run.bytes)) to[lane] = run.base[lane ^ run.swizzle];
-  if (tail < run.bytes) to[tail] = run.base[tail ^ run.swizzle];
-}
-
-// The same for the two runs that the halves of a warp have.
-__device__ __forceinline__ void store_ends_of_halves(char* to, const SharedRun& run, int apart) {
-  const bool upper = thread_in_block() % 32 >= 16;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    auto* const start =
-        reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(to), 16 * half));
-    store_ends(start,
-               {run.base + (half - int{upper}) * apart, 0, __shfl_sync(kAllLanes, run.bytes, 16 * half)});
-  }
+  return {__funnelshift_r(far ? low.w[1] : low.w[0], middle, 8 * offset),
+          __funnelshift_r(middle, far ? high.w[1] : high.w[0], 8 * offset)};
 }
 
 // Neighbouring lanes trade halves of their vectors, so that each store covers whole sectors.
@@ -93,6 +70,51 @@ __device__ __forceinline__ char* shift_slot() {
   return dynamic_shared() + size - (blockDim.x * blockDim.y - thread_in_block()) * kShiftBytes;
 }
 
+// `store_words` for 8- and 16-bit elements at any address, with `kCount` vectors for each lane, `kLanes`
+// apart.
+template <int kLanes, int N, int kCount>
+__device__ __forceinline__ void store_shifted(char* p, const Words<N> (&data)[kCount], int count) {
+  static_assert(4 * N * kCount <= kShiftBytes);
+  const int lane = thread_x() % kLanes;
+  char* const run = shift_slot() - lane * kShiftBytes;
+#pragma unroll
+  for (int v = 0; v < kCount; ++v) {
+    const std::uint32_t* w = data[v].w;
+    if constexpr (N == 2) {
+      reinterpret_cast<uint2*>(run)[v * kLanes + lane] = {w[0], w[1]};
+    } else {
+      reinterpret_cast<uint4*>(run)[v * kLanes + lane] = {w[0], w[1], w[2], w[3]};
+    }
+  }
+  __syncwarp();
+  char* const to = p - lane * 4 * N;
+  const int bytes = max(min(count + lane * kVec, kCount * kLanes * kVec), 0) * (N / 2);
+  const SectorSplit split(to, bytes);
+#pragma unroll
+  for (int first = 0; first < kCount * kLanes * 4 * N; first += 8 * kLanes) {
+    const bool wanted = first + 8 * lane < split.body;
+    const int offset = wanted ? split.head + first + 8 * lane : 0;
+    const Words<2> unit =
+        bytes_from(split.head, shared_unit(run + (offset & ~7)), shared_unit(run + ((offset + 7) & ~7)));
+    store_global<2>(to + offset, unit.w, wanted, streaming());
+  }
+  if constexpr (kLanes == 32) {
+    split.each_end(true, [&](int offset) { to[offset] = run[offset]; });
+  } else {
+    // The whole warp takes the ends of each half's run.
+#pragma unroll 1
+    for (int leader = 0; leader < 32; leader += kLanes) {
+      auto* const start =
+          reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(to), leader));
+      const char* const from = run + (leader - static_cast<int>(thread_in_block() & 16)) * kShiftBytes;
+      SectorSplit(start, __shfl_sync(kAllLanes, bytes, leader)).each_end(true, [&](int offset) {
+        start[offset] = from[offset];
+      });
+    }
+  }
+  __syncwarp();
+}
+
 // `kLanes` neighbouring lanes store neighbouring vectors, and `count` is the number of elements from `p` to
 // the end of the row. The whole warp must call it. If not `kAligned`, the launch needs kShiftBytes for
 // each thread.
@@ -109,24 +131,8 @@ __device__ __forceinline__ void store_words(char* p, const Words<N>& data, int c
       if (k < count) reinterpret_cast<std::uint32_t*>(p)[k] = data.w[k];
     }
   } else {
-    const int lane = thread_x() % kLanes;
-    char* const shared = shift_slot() - lane * kShiftBytes;
-    if constexpr (N == 2) {
-      reinterpret_cast<uint2*>(shared)[lane] = {data.w[0], data.w[1]};
-    } else {
-      reinterpret_cast<uint4*>(shared)[lane] = {data.w[0], data.w[1], data.w[2], data.w[3]};
-    }
-    __syncwarp();
-    const SharedRun run{shared, 0, min(count + lane * kVec, kLanes * kVec) * (N / 2)};
-    char* const to = p - lane * 4 * N;
-#pragma unroll
-    for (int first = 0; first < kLanes * 4 * N; first += 8 * kLanes) store_sectors<kLanes>(to, run, first);
-    if constexpr (kLanes == 32) {
-      store_ends(to, run);
-    } else {
-      store_ends_of_halves(to, run, kLanes * kShiftBytes);
-    }
-    __syncwarp();
+    const Words<N> one[] = {data};
+    store_shifted<kLanes>(p, one, count);
   }
 }
 

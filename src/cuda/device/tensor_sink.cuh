@@ -6,9 +6,14 @@
 
 namespace fuse8::cuda {
 
+// The dtype of an output that is known to be FP8, in a form that spares the compiler all other cases.
+__device__ __forceinline__ DType fp8_type(const SinkFormat& format) {
+  return format.dtype == DType::E4M3 ? DType::E4M3 : DType::E5M2;
+}
+
 __device__ __forceinline__ float tensor_scale(const SinkFormat& format, const SinkTarget& target) {
   if (format.scaling == Scaling::FromAmax) {
-    return numerics::scale_from_amax(*target.amax, format.dtype, format.rule, numerics::kFloatMax);
+    return numerics::scale_from_amax(*target.amax, fp8_type(format), format.rule, numerics::kFloatMax);
   }
   return target.scale != nullptr ? *target.scale : 1.0F;
 }
@@ -67,11 +72,13 @@ class PatchWriter {
   int rows_;
 };
 
+// Unaligned bytes have two stages: one for the columnwise data, and after it one for the rowwise.
+__device__ __forceinline__ char* rowwise_stage(char* stages) { return stages + kTile * kTile; }
+
 // With two halves, the target describes the left one, and the right one follows it.
 template <bool kAligned, bool kFp8, int kHalves = 1>
 class TensorSink {
  public:
-  // What is written once for each tensor, by the block of its first tile.
   static __device__ __forceinline__ void write_header(const SinkFormat& format, const SinkTarget& target) {
     if (thread_x() == 0) write_scale_inv(target, tensor_scale(format, target));
   }
@@ -83,46 +90,64 @@ class TensorSink {
         rowwise_(tile, target.rowwise, element_size()),
         scale_(kFp8 ? tensor_scale(format, target) : 1.0F) {}
 
-  // `phase` is r % 4, and must be a constant.
-  __device__ __forceinline__ void put(int r, int phase, const Vec& x, int half = 0) {
+  // `dtype` is the format's. `phase` is r % 4, and must be a constant.
+  __device__ __forceinline__ void put(DType dtype, int r, int phase, const Vec& x, int half = 0) {
     amax_ = max_magnitude(amax_, x);
     const bool transposed = target_.columnwise.data != nullptr;
     const std::int64_t offset = half * target_.cols * element_size();
     if constexpr (kFp8) {
-      const Words<2> bytes = scaled_fp8(format_.dtype, x, scale_);
-      rowwise_.store(r, bytes, offset);
+      const Words<2> bytes = scaled_fp8(dtype, x, scale_);
+      if constexpr (kAligned) {
+        rowwise_.store(r, bytes, offset);
+      } else if (target_.rowwise.data != nullptr) {
+        stage::put_line(rowwise_stage(stage_of(half)), r, bytes);
+      }
       bytes_[half].put(stage_of(half), r, phase, bytes, transposed);
-    } else if (format_.dtype == DType::F32) {
+    } else if (dtype == DType::F32) {
       rowwise_.store(r, pack<4>(DType::F32, x), offset);
       if (transposed) stage::put_row(stage_of(half), r, pack<4>(DType::F32, x));
     } else {
-      const Words<4> words = pack<2>(format_.dtype, x);
+      const Words<4> words = pack<2>(dtype, x);
       rowwise_.store(r, words, offset);
       if (transposed) stage::put_row(stage_of(half), r, words);
     }
   }
-  __device__ __forceinline__ void put(int r, int phase, const VecPair& x) {
-    put(r, phase, x.left, 0);
-    put(r, phase, x.right, 1);
+  __device__ __forceinline__ void put(DType dtype, int r, int phase, const VecPair& x) {
+    put(dtype, r, phase, x.left, 0);
+    put(dtype, r, phase, x.right, 1);
   }
 
-  // It has a barrier.
-  __device__ __forceinline__ void finish() {
-    BlockAmax::post(amax_);
-    __syncthreads();
-    const Out& out = target_.columnwise;
-#pragma unroll 1
-    for (int half = 0; half < kHalves && out.data != nullptr; ++half) {
-      stage::drain(stage_of(half), tile_, {out.data + half * target_.cols * out.pitch, out.pitch},
-                   element_size());
+  // It has a barrier. With a `running_amax`, this thread's goes there and is the caller's to commit.
+  __device__ __forceinline__ void finish(float* running_amax) {
+    if (running_amax != nullptr) {
+      *running_amax = fmaxf(*running_amax, amax_);
+    } else {
+      BlockAmax::post(amax_);
     }
-    BlockAmax::commit(format_, target_);
+    __syncthreads();
+    const Out& rows = target_.rowwise;
+    const Out& columns = target_.columnwise;
+#pragma unroll 1
+    for (int half = 0; half < kHalves; ++half) {
+      const std::int64_t col = half * target_.cols;
+      if (kStagesRows && rows.data != nullptr) {
+        stage::drain_shifted(
+            stage::rows_of(rowwise_stage(stage_of(half)), tile_, {rows.data + col, rows.pitch}));
+      }
+      if (columns.data != nullptr) {
+        stage::drain(stage::columns_of(stage_of(half), tile_,
+                                       {columns.data + col * columns.pitch, columns.pitch}, element_size()));
+      }
+    }
+    if (running_amax == nullptr) BlockAmax::commit(format_, target_);
   }
 
  private:
+  static constexpr bool kStagesRows = kFp8 && !kAligned;
+
   __device__ __forceinline__ int element_size() const { return kFp8 ? 1 : size_of(format_.dtype); }
   __device__ __forceinline__ char* stage_of(int half) const {
-    return dynamic_shared() + half * kTile * kTile * element_size();
+    return dynamic_shared() + half * kTile * kTile * (kStagesRows ? 2 : element_size());
   }
 
   const SinkFormat& format_;

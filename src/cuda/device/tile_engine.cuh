@@ -28,6 +28,11 @@ class TileEngine {
                                                                           : 2;
   // Between a block scaling's two passes, a thread keeps either its packed input or 64 floats.
   static constexpr bool kKeepsInput = Source::kCheap && Source::kRegisters <= 4;
+  // Without a branch between them, rows overlap. That pays only where instruction slots are short.
+  static constexpr bool kCopyForEachFormat =
+      kSink == SinkKind::Fp8 && Source::kAligned && requires(Source source) {
+    source.peek();
+  };
 
  public:
   // Blocks for each SM, which caps a thread at 128 or 80 registers. Even a few spilled ones cost 0.03.
@@ -44,35 +49,41 @@ class TileEngine {
   __device__ __forceinline__ bool run(const Start& start, bool early, Sums sums) {
     if (early) source_.prefetch();
     if (!await_predecessor(start.noop)) return false;
-    if (tile_.empty()) {
-      Sink::write_header(format_, target_);
-    } else {
+    if (!tile_.empty()) {
       load(0);
       finish(sums, [] {});
     }
+    if (tile_.first()) write_header(format_, target_);
     return true;
   }
 
-  // The halves of `run`, for a kernel that has other work while the first loads are in flight.
+  // Once for each tensor, by a whole block.
+  static __device__ __forceinline__ void write_header(const SinkFormat& format, const SinkTarget& target) {
+    Sink::write_header(format, target);
+  }
+
+  // The parts of `run`, for a kernel that has other work while the first loads are in flight.
   __device__ __forceinline__ void load(int first) {
 #pragma unroll
     for (int i = 0; i < kStep; ++i) raw_[i] = source_.load(first + i);
   }
 
-  // `meanwhile` runs once all that the tile needs has been asked for.
+  // `meanwhile` runs once all that the tile needs has been asked for. A block that takes many tiles can
+  // gather their maxima in `running_amax`, and commit that once.
   template <class Sums, class Meanwhile>
-  __device__ __forceinline__ void finish(Sums sums, Meanwhile&& meanwhile) {
+  __device__ __forceinline__ void finish(Sums sums, Meanwhile&& meanwhile, float* running_amax = nullptr) {
     Sink sink(format_, target_, tile_);
     source_.prepare();
     meanwhile();
     if constexpr (kBlockwise) {
       measure_then_store(sink, sums);
+    } else if constexpr (kCopyForEachFormat) {
+      format_.dtype == DType::E4M3 ? stream(sink, DType::E4M3, sums) : stream(sink, DType::E5M2, sums);
     } else {
-      stream(sink, sums);
+      stream(sink, format_.dtype, sums);
     }
-    sink.finish();
+    sink.finish(running_amax);
     sums.commit(tile_, target_.cols);
-    if (tile_.first()) Sink::write_header(format_, target_);
   }
 
  private:
@@ -86,7 +97,7 @@ class TileEngine {
   }
 
   template <class Sums>
-  __device__ __forceinline__ void stream(Sink& sink, Sums& sums) {
+  __device__ __forceinline__ void stream(Sink& sink, DType dtype, Sums& sums) {
     // The sink transposes four rows at a time; beyond that, a real loop keeps the code small.
     constexpr int kUnrolled = kStep < 4 ? 4 : kStep;
 #pragma unroll 1
@@ -98,7 +109,7 @@ class TileEngine {
           // With so few blocks, a thread's loads must not pause while it computes.
           if constexpr (Source::kHalves == 2) raw_[i] = source_.load(next + i);
           sums.add(x);
-          sink.put(base + step + i, (step + i) % 4, x);
+          sink.put(dtype, base + step + i, (step + i) % 4, x);
         });
         if (Source::kHalves == 1 && next < kPatchRows) load(next);
       }

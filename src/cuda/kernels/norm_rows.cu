@@ -122,11 +122,17 @@ class RowBlock {
   __device__ __forceinline__ float store(int first, float scale, const Values& values) const {
     const Out& z = params_.target.rowwise;
     const auto store_all = [&](int size, auto&& encode) {
+      if constexpr (!Access::kAligned && kRows == 1 && sizeof(encode(values[0])) == kVec) {
+        // Two vectors of bytes leave as one run, which halves the ends. Past the last one lies nothing.
+        const Words<2> bytes[] = {encode(values[0]), encode(values[end_of(first) - first - 1])};
+        store_shifted<Shape::kLanes>(pieces_[0].address(z, size, first), bytes, pieces_[0].count(first));
+      } else {
 #pragma unroll
-      for (int n = first; n < end_of(first); ++n) {
-        const auto& piece = pieces_[n / kVectors];
-        store_words<Access::kAligned, Shape::kLanes>(piece.address(z, size, n % kVectors),
-                                                     encode(values[n - first]), piece.count(n % kVectors));
+        for (int n = first; n < end_of(first); ++n) {
+          const auto& piece = pieces_[n / kVectors];
+          store_words<Access::kAligned, Shape::kLanes>(piece.address(z, size, n % kVectors),
+                                                       encode(values[n - first]), piece.count(n % kVectors));
+        }
       }
     };
     if (z.data != nullptr) visit_encoder(params_.format.dtype, scale, store_all);

@@ -16,46 +16,90 @@
 namespace fuse8::cuda {
 namespace {
 
+// A source, as sources.cuh describes them, whose statistics come from other blocks of this launch. Outside
+// the matrix it may give NaN, which no maximum takes, so one copy of its code serves edge tiles too.
+template <class Access>
+class PublishedRows : public NormalizedRows<Access> {
+ public:
+  using NormalizedRows<Access>::NormalizedRows;
+
+  // An early look, and the wait.
+  __device__ __forceinline__ void peek() { bits_ = load_relaxed(this->params_.published + this->lane_row()); }
+  __device__ __forceinline__ void await() {
+    while (__any_sync(kAllLanes, bits_ == ~std::uint64_t{0})) peek();
+  }
+
+  __device__ __forceinline__ void prepare() {
+    this->load_weights();
+    await();
+    const bool inside = this->lane_row_in_tile() < this->tile_.rows;
+    this->stats_ = {__uint_as_float(inside ? static_cast<std::uint32_t>(bits_) : numerics::kNanBits),
+                    __uint_as_float(static_cast<std::uint32_t>(bits_ >> 32))};
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void specialize(Body&& body) const {
+    body([&](int r, const typename Access::Raw& raw) { return this->normalize(r, raw); });
+  }
+
+ private:
+  std::uint64_t bits_;  // Of a RowStats.
+};
+
 template <class Access, SinkKind kSink>
 __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegisters == 4))
     norm_tiles(const __grid_constant__ NormTilesParams params) {
-  using Source = TileSource<Normalized, Access>;
+  using Source = PublishedRows<Access>;
+  using Engine = TileEngine<Source, kSink, 64>;
   const TileParams& tiles = params.tiles;
   const std::uint32_t items = tile_count(tiles.grid) + params.lead;
   const bool has_residual = params.stats.sum.data != nullptr;
   admit_successor();
-  // The first tickets go to the first blocks, give or take.
-  if (tiles.start.early_blocks > 0) Publisher<Access>(params, blockIdx.x).prefetch();
-
+  Publisher<Access> publisher(params);
+  if (tiles.start.early_blocks > 0) {
+    // The first tickets go to the first blocks, give or take.
+    publisher.take(blockIdx.x);
+    publisher.prefetch();
+  }
   if (!await_predecessor(tiles.start.noop)) return;
 
+  // The counter starts at all ones. Its answers stay as they come, since any use would wait for them.
   __shared__ std::uint32_t tickets[2];
-  if (threadIdx.x == 0) tickets[0] = atomicAdd(params.ticket, 1) + 1;
+  const auto draw = [&] { return threadIdx.x == kTileThreads - 1 ? atomicInc(params.ticket, ~0U) : 0; };
+  const auto share = [&](int parity, std::uint32_t ticket) {
+    if (threadIdx.x == kTileThreads - 1) tickets[parity] = ticket;
+  };
+  share(0, draw());
   __syncthreads();
-  std::uint32_t item = tickets[0];
-  Publisher<Access>(params, item).fetch();
+  std::uint32_t item = warp_uniform(tickets[0] + 1);
+  const auto fetch_item = [&] {
+    publisher.take(item);
+    publisher.fetch();
+  };
+  fetch_item();
+  float amax = 0.0F;
 #pragma unroll 1
   for (int parity = 0; item < items;) {
     // The next ticket is larger than any that this block can wait for, so holding it delays no one for ever.
-    std::uint32_t next = 0;
-    if (threadIdx.x == 0) next = atomicAdd(params.ticket, 1) + 1;
+    const std::uint32_t next = draw();
 
     const bool has_tile = item >= params.lead;
-    Tile tile = tile_at<kSink != SinkKind::Block>(tiles.grid, has_tile ? item - params.lead : 0,
-                                                  tiles.target.rows, tiles.target.cols);
+    const std::uint32_t index = has_tile ? item - params.lead : 0;
+    const std::uint32_t y = index / tiles.grid.across;
+    const Tile tile(y, index - y * tiles.grid.across.value,
+                    kSink == SinkKind::Block ? kTile : tiles.grid.step, tiles.target.rows, tiles.target.cols);
     Source source(tiles.source, tiles.target, tile);
-    TileEngine<Source, kSink, 64> engine(source, tile, tiles.format, tiles.target);
+    Engine engine(source, tile, tiles.format, tiles.target);
     const bool loads_early = has_tile && !has_residual;
     if (loads_early) engine.load(0);
 
     // Its barrier also parts one tile's use of shared memory from the next one's.
-    Publisher<Access>(params, item).run(parity, [&] {
-      if (threadIdx.x == 0) tickets[parity] = next;
+    publisher.run(parity, [&] {
+      share(parity, next);
     });
-    item = tickets[parity];
-    const auto fetch_next = [&] { Publisher<Access>(params, item).fetch(); };
+    item = warp_uniform(tickets[parity] + 1);
     if (!has_tile) {
-      fetch_next();
+      fetch_item();
       continue;
     }
     source.peek();
@@ -65,9 +109,15 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
       __syncwarp();
     }
     if (!loads_early) engine.load(0);
-    engine.finish(NoSums{}, fetch_next);
+    engine.finish(NoSums{}, fetch_item, &amax);
   }
   wait_for_copies();
+  if (blockIdx.x == 0) Engine::write_header(tiles.format, tiles.target);
+  if constexpr (kSink != SinkKind::Block) {
+    BlockAmax::post(amax);
+    __syncthreads();
+    BlockAmax::commit(tiles.format, tiles.target);
+  }
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
     }
     sums.post();
     __syncthreads();
-    stage::drain(dynamic_shared(), tile, params.out, kSize);
+    stage::drain(stage::columns_of(dynamic_shared(), tile, params.out, kSize));
     sums.commit(tile, params.cols);
     return true;
   });
