@@ -9,6 +9,15 @@
 namespace fuse8::nvte {
 namespace {
 
+NVTEScalingMode mode_of(const char* name, const Handle& handle) {
+  if (handle.tensor == nullptr) fail("{} is null; a tensor is needed", name);
+  try {
+    return handle.access->scaling_mode(handle.tensor);
+  } catch (const ArgumentError& error) {
+    fail("{}: {}", name, error.what());
+  }
+}
+
 void require_plain(const Operand& tensor, const View& view, const Call& call) {
   if (tensor.mode() < NVTE_DELAYED_TENSOR_SCALING || tensor.mode() > NVTE_NVFP4_1D_SCALING) {
     fail("{} has scaling mode {}; modes run from 0 to 4", tensor.name(), static_cast<int>(tensor.mode()));
@@ -19,18 +28,11 @@ void require_plain(const Operand& tensor, const View& view, const Call& call) {
 
 }  // namespace
 
-Operand::Operand(const char* name, const Handle& handle) : name_(name), handle_(handle) {
-  if (handle.tensor == nullptr) fail("{} is null; a tensor is needed", name);
-  try {
-    mode_ = handle.access->scaling_mode(handle.tensor);
-  } catch (const ArgumentError& error) {
-    fail("{}: {}", name, error.what());
-  }
-  data_ = buffer(kNVTERowwiseData);
-}
+Operand::Operand(const char* name, const Handle& handle)
+    : name_(name), handle_(handle), mode_(mode_of(name, handle)), data_(buffer(kNVTERowwiseData)) {}
 
 NVTEBasicTensor Operand::buffer(NVTETensorParam param) const {
-  NVTEBasicTensor value{};
+  NVTEBasicTensor value;  // All of it gets written, and zeroing it first would take longer than that.
   handle_.access->get_param(handle_.tensor, param, &value, sizeof(value), nullptr);
   return value;
 }

@@ -29,8 +29,8 @@ class Operand {
  private:
   const char* name_;
   Handle handle_;
-  NVTEScalingMode mode_ = NVTE_DELAYED_TENSOR_SCALING;
-  NVTEBasicTensor data_{};
+  NVTEScalingMode mode_;
+  NVTEBasicTensor data_;
 };
 
 struct Call {

@@ -139,14 +139,16 @@ void Checker::add(const Region& region, int alignment) {
     refuse("{} is at {:#x}, but it must be aligned to its {}-byte elements", region.name, region.begin,
            alignment);
   }
+  const std::uintptr_t end = region.end();
   for (std::size_t k = 0; k < region_count_; ++k) {
     const Region& other = regions_[k];
-    if (conflict(region, other)) {
+    if (other.begin < end && region.begin < ends_[k] && conflict(region, other)) {
       refuse("{} at {:#x} overlaps {} at {:#x}, but each needs memory of its own", region.name, region.begin,
              other.name, other.begin);
     }
   }
-  regions_.at(region_count_++) = region;
+  ends_.at(region_count_) = end;
+  regions_[region_count_++] = region;
 }
 
 void Checker::finish(const Context& context, std::size_t workspace_bytes) {

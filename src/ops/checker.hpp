@@ -77,7 +77,10 @@ class Checker {
   const char* device_owner_ = nullptr;
   Device device_{};
   std::size_t region_count_ = 0;
-  std::array<Region, 20> regions_;  // Left uninitialised: this is on the path of every call.
+  // Left uninitialised: this is on the path of every call.
+  static constexpr std::size_t kMostRegions = 20;
+  std::array<Region, kMostRegions> regions_;
+  std::array<std::uintptr_t, kMostRegions> ends_;
 };
 
 }  // namespace fuse8::ops

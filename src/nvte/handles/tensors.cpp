@@ -1,6 +1,7 @@
 #include "nvte/handles/tensors.hpp"
 
 #include <cstdint>
+#include <cstring>
 #include <iterator>
 
 #include "core/fail.hpp"
@@ -31,7 +32,7 @@ const TensorRecord& record_or_fresh(NVTETensor handle) {
 using BufferMember = SimpleTensor Tensor::*;
 
 BufferMember buffer_member(NVTETensorParam param) {
-  constexpr BufferMember kMembers[] = {
+  static constexpr BufferMember kMembers[] = {
       &Tensor::data,      &Tensor::columnwise_data,      &Tensor::scale,          &Tensor::amax,
       &Tensor::scale_inv, &Tensor::columnwise_scale_inv, &Tensor::columnwise_amax};
   const auto index = static_cast<std::size_t>(param);
@@ -40,6 +41,19 @@ BufferMember buffer_member(NVTETensorParam param) {
          static_cast<int>(param));
   }
   return kMembers[index];
+}
+
+// Field by field: a struct that was just put together is slow to copy, and a call reads dozens of these.
+void give_buffer(const SimpleTensor& value, void* buffer, std::size_t bytes, std::size_t* written) {
+  if (written != nullptr) *written = sizeof(NVTEBasicTensor);
+  if (buffer == nullptr) return;
+  require_payload_room(buffer, bytes, sizeof(NVTEBasicTensor));
+  const auto put = [&](std::size_t offset, const auto& field) {
+    std::memcpy(static_cast<char*>(buffer) + offset, &field, sizeof(field));
+  };
+  put(offsetof(NVTEBasicTensor, data_ptr), value.dptr);
+  put(offsetof(NVTEBasicTensor, dtype), static_cast<NVTEDType>(value.dtype));
+  put(offsetof(NVTEBasicTensor, shape), static_cast<NVTEShape>(value.shape));
 }
 
 NVTETensor create_tensor(NVTEScalingMode mode) {
@@ -88,8 +102,7 @@ void get_member(const Tensor& tensor, NVTETensorParam param, void* buffer, std::
   if (param == kNVTEWithGEMMSwizzledScales) {
     give_payload<std::uint8_t>(tensor.with_gemm_swizzled_scales, buffer, bytes, written);
   } else {
-    const NVTEBasicTensor value = tensor.*buffer_member(param);
-    give_payload(value, buffer, bytes, written);
+    give_buffer(tensor.*buffer_member(param), buffer, bytes, written);
   }
 }
 
