@@ -147,11 +147,11 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   const std::int64_t tiles = tile_count_of(grid);
   const std::int64_t least_lead = std::int64_t{grid.across.value} * (grid.step == kTile ? 1 : 2);
   const std::int64_t tile_bytes = std::int64_t{grid.step} * kTile * size_of(args.x.dtype);
-  params.lead = static_cast<std::uint32_t>(
-      std::min(std::max(least_lead, tuning::lead_bytes(args.x.cols) / tile_bytes), tiles));
+  const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);
+  params.lead = static_cast<std::uint32_t>(std::min(
+      std::max(least_lead, tuning::lead_bytes(args.x.cols, per_sm, sink_of(args.z)) / tile_bytes), tiles));
   params.tiles.source.read_again = grid.step != kTile;
 
-  const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);
   const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);
   params.tiles.start = queue.start_all_early();
 

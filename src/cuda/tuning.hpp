@@ -65,9 +65,11 @@ inline bool few_rows(std::int64_t rows, std::int64_t cols, int sm_count) {
 inline std::int64_t two_pass_bytes() { return tuned<std::int64_t>(Knob::TwoPassKb, 20480) * 1024; }
 
 // How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
-// leave L2 before their tiles read them.
-inline std::int64_t lead_bytes(std::int64_t cols) {
-  return tuned<std::int64_t>(Knob::LeadKb, cols <= 4096 ? 6144 : 7680) * 1024;
+// leave L2 before their tiles read them. Block scales from a lone block on each SM gain 0.03 with less.
+inline std::int64_t lead_bytes(std::int64_t cols, int blocks_per_sm, SinkKind sink) {
+  const bool slow = blocks_per_sm == 1 && sink == SinkKind::Block;
+  const int kb = slow ? (cols <= 4096 ? 4096 : 6144) : (cols <= 4096 ? 6144 : 7680);
+  return tuned<std::int64_t>(Knob::LeadKb, kb) * 1024;
 }
 
 // ---- Norm backward

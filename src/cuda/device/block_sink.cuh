@@ -173,15 +173,25 @@ class BlockSink {
     if (format_.scaling == Scaling::Block2D) return scale_as(Scaling::Block2D, BlockAmax::read(), line == 0);
 
     const numerics::ScaleLayout layout{Scaling::MXFP8, direction, format_.swizzled};
-    const bool square = format_.scaling == Scaling::MXFP8_2D;
+    // A warp has 32 neighbouring lines, which is one side of a square block. A reduction instruction under a
+    // condition would hold a register throughout the kernel.
+#pragma unroll 1
+    for (int distance = format_.scaling == Scaling::MXFP8_2D ? 16 : 0; distance > 0; distance /= 2) {
+#pragma unroll
+      for (float& x : amax) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+    }
+    if (format_.intermediate != DType::F32) {
+      // Rounding is monotonic, so this is the maximum of the rounded values.
+      const Vec exact{amax[0], amax[1], amax[2], amax[3]};
+      const Vec rounded =
+          format_.intermediate == DType::BF16 ? round_to(DType::BF16, exact) : round_to(DType::F16, exact);
+#pragma unroll
+      for (int q = 0; q < kQuarters; ++q) amax[q] = rounded[q];
+    }
     std::uint32_t codes = 0;
 #pragma unroll
     for (int q = 0; q < kQuarters; ++q) {
-      // A warp has 32 neighbouring lines, which is one side of a square block.
-      if (square) amax[q] = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(amax[q])));
-      // Rounding is monotonic, so this is the maximum of the rounded values.
-      if (format_.intermediate != DType::F32) amax[q] = round_to(format_.intermediate, Vec{amax[q]})[0];
-      const std::uint32_t code = inside ? numerics::e8m0_from_amax(amax[q], format_.dtype) : 0;
+      const std::uint32_t code = numerics::e8m0_from_amax(inside ? amax[q] : 0.0F, fp8_type(format_));
       memory.multipliers[d][q][line] = numerics::e8m0_multiplier(code);
       codes |= code << (8 * q);
     }

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source
     quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
   admit_successor();
   for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
-    const int owner = owner_of_tile(params, index);
+    const int owner = warp_uniform(owner_of_tile(params, index));
     const auto& tensor = params.tensors[owner];
     const SinkTarget& target = tensor.target;
     const auto across = max(static_cast<std::uint32_t>(numerics::ceil_div(target.cols, kTile)), 1U);
