@@ -32,7 +32,7 @@ target_include_directories(fuse8_cli PRIVATE
   "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")
 # Not fuse8_nvte: peers define the same symbols, and are loaded at run time.
 target_link_libraries(fuse8_cli PRIVATE
-  fuse8 fuse8_support CLI11::CLI11 fmt::fmt OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+  fuse8 fuse8_support CLI11::CLI11 fmt::fmt-header-only OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 add_test(NAME cli.info COMMAND fuse8_cli info)
 add_test(NAME cli.demo COMMAND fuse8_cli demo --device cpu)

@@ -104,7 +104,7 @@ class BlockSink {
     }
   }
 
-  // It commits its own amax, which it has posted anyway.
+  // It commits its own amax, which `choose_scales` has posted.
   __device__ __forceinline__ void finish(float* /*running_amax*/) {
     if (transposed() || !kAligned) __syncthreads();
     if (transposed()) stage::drain(stage::columns_of(dynamic_shared(), tile_, target_.columnwise, 1));

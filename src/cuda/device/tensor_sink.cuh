@@ -1,4 +1,4 @@
-// The sink for one scale per tensor, or none. It stores each row as it comes.
+// The sink for one scale per tensor, or none. It stores each row as it comes, or stages it if unaligned FP8.
 #pragma once
 
 #include "cuda/device/block_results.cuh"

@@ -4,8 +4,8 @@
 //        directions is 268 MB, or 89 us at 3 TB/s.
 // Tile   128 x 128 for a block of 256 threads, with 8 x 8 values for each thread (tile.cuh).
 // Plan   1. A thread starts as many rows' loads as its registers allow, then turns each row into FP32.
-//        2. The sink casts it and stores its rowwise part at once; a block scaling measures the tile first.
-//        3. The transposed part goes through shared memory (stage.cuh).
+//        2. The sink casts it and stores its rowwise part; a block scaling measures the tile first.
+//        3. The transposed part goes through shared memory (stage.cuh), as do unaligned rows of bytes.
 // Order  Sums have a fixed order and the only atomic is a maximum, so results repeat bit for bit.
 #pragma once
 
@@ -69,7 +69,7 @@ class TileEngine {
   }
 
   // `meanwhile` runs once all that the tile needs has been asked for. A block that takes many tiles can
-  // gather their maxima in `running_amax`, and commit that once.
+  // gather their maxima in `running_amax`, and commit that once; a block scaling ignores it.
   template <class Sums, class Meanwhile>
   __device__ __forceinline__ void finish(Sums sums, Meanwhile&& meanwhile, float* running_amax = nullptr) {
     Sink sink(format_, target_, tile_);

@@ -18,6 +18,7 @@ namespace {
 
 // A source, as sources.cuh describes them, whose statistics come from other blocks of this launch. Outside
 // the matrix it may give NaN, which no maximum takes, so one copy of its code serves edge tiles too.
+// That rules out column sums.
 template <class Access>
 class PublishedRows : public NormalizedRows<Access> {
  public:
@@ -94,9 +95,7 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
     if (loads_early) engine.load(0);
 
     // Its barrier also parts one tile's use of shared memory from the next one's.
-    publisher.run(parity, [&] {
-      share(parity, next);
-    });
+    publisher.run(parity, [&] { share(parity, next); });
     item = warp_uniform(tickets[parity] + 1);
     if (!has_tile) {
       fetch_item();
