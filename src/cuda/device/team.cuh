@@ -10,11 +10,18 @@
 
 namespace fuse8::cuda {
 
+// What a kernel knows of its teams. The more, the more of their addresses need no thread's registers.
+enum class Teams { Any, WholeWarps, One };
+
 // A team is half a warp, or whole warps. Each has a barrier of its own, so that teams drift apart and one
 // computes while another waits for memory.
+template <Teams kTeams>
 class Team {
+  static constexpr bool kAlone = kTeams == Teams::One;
+
  public:
-  __device__ __forceinline__ int per_block() const { return static_cast<int>(blockDim.y); }
+  __device__ __forceinline__ int per_block() const { return kAlone ? 1 : static_cast<int>(blockDim.y); }
+  static __device__ __forceinline__ unsigned thread() { return kAlone ? thread_x() : thread_in_block(); }
   // The column of this thread's vector number `v`, when each takes `held` in a round.
   __device__ __forceinline__ int col(int v, int held) const {
     const int own = static_cast<int>(thread_x());
@@ -26,7 +33,7 @@ class Team {
   __device__ __forceinline__ void sum(float (&values)[N]) {
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2) {
-      if (offset == 16 && size == 16) break;
+      if (kTeams == Teams::Any && offset == 16 && size == 16) break;
 #pragma unroll
       for (int n = 0; n < N; ++n) values[n] += __shfl_xor_sync(kAllLanes, values[n], offset);
     }
@@ -36,7 +43,8 @@ class Team {
   }
 
   const int size = static_cast<int>(blockDim.x);
-  const int index = static_cast<int>(threadIdx.y);
+  const int index =
+      kAlone ? 0 : static_cast<int>(kTeams == Teams::Any ? threadIdx.y : warp_uniform(threadIdx.y));
   const int rank = static_cast<int>(threadIdx.x);
 
  private:
@@ -48,7 +56,7 @@ class Team {
     turn_ ^= 1;
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
-      for (int n = 0; n < N; ++n) of_warp[thread_in_block() / 32][n] = values[n];
+      for (int n = 0; n < N; ++n) of_warp[thread() / 32][n] = values[n];
     }
     named_barrier(1 + index, size);
     const int warps = size / 32;

@@ -21,7 +21,7 @@ class RowReader {
     return Access::decode(dtype_, raw);
   }
 
-  __device__ __forceinline__ void prefetch(const Team& team, int cols) const {
+  __device__ __forceinline__ void prefetch(const Team<Teams::Any>& team, int cols) const {
     const int bytes = cols * element_size<Access>(dtype_);
 #pragma unroll 1
     for (int offset = team.rank * 64; offset < bytes; offset += team.size * 64) prefetch_l2(row_ + offset);
@@ -37,7 +37,7 @@ template <class Access>
 __global__ void __launch_bounds__(kGeneralThreads, 1)
     norm_backward_general(const __grid_constant__ NormBackwardParams params) {
   if (!begin_kernel(params.noop)) return;
-  Team team;
+  Team<Teams::Any> team;
   const int vectors = vectors_in(params.cols);
 
   auto* const shared = reinterpret_cast<float4*>(dynamic_shared());

@@ -14,8 +14,14 @@ namespace {
 
 enum Matrix { kX, kDz, kAdd };
 
+// A wide row takes more than half of a block's threads. RMSNorm loses up to 0.1 at some widths as WholeWarps.
+constexpr Teams teams_of(Staging staging, bool centered) {
+  if (staging == Staging::Wide) return Teams::One;
+  return staging == Staging::Usual && centered ? Teams::WholeWarps : Teams::Any;
+}
+
 // One group of lanes' part of the batches. `row` is always the team's first in a batch.
-template <DType kType, Staging kStaging, bool kAligned>
+template <DType kType, Staging kStaging, bool kAligned, Teams kTeams>
 class StagedRows {
   using Access = std::conditional_t<kAligned, Packed<kType>, Loose>;
   static __device__ constexpr StagedBatch layout() { return {kType, kStaging, kAligned}; }
@@ -25,13 +31,13 @@ class StagedRows {
   static constexpr int kRows = StagedBatch(kType, kStaging, kAligned).rows;
   static constexpr int kVectors = StagedBatch(kType, kStaging, kAligned).vectors;
 
-  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team& team)
+  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team<kTeams>& team)
       : params_(params), team_(team) {}
 
   __device__ __forceinline__ bool has_add() const { return params_.add.data != nullptr; }
   // The place of this group's batch, and the end of all the block's.
-  __device__ __forceinline__ char* batch() const { return batch_of(thread_in_block() / kLanes); }
-  __device__ __forceinline__ char* end() const { return batch_of(blockDim.x * blockDim.y / kLanes); }
+  __device__ __forceinline__ char* batch() const { return batch_of(team_.thread() / kLanes); }
+  __device__ __forceinline__ char* end() const { return batch_of(blockDim.x * team_.per_block() / kLanes); }
 
   // Teams take neighbouring rows, so that narrow ones still load contiguous memory.
   __device__ __forceinline__ std::int64_t nth(std::int64_t row, int i) const {
@@ -109,17 +115,18 @@ class StagedRows {
   }
 
   const NormBackwardParams& params_;
-  const Team& team_;
+  const Team<kTeams>& team_;
 };
 
 template <DType kType, Staging kStaging, bool kAligned, bool kCentered>
 __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAligned ? 128 : 104)
     norm_backward_staged(const __grid_constant__ NormBackwardParams params) {
-  using Rows = StagedRows<kType, kStaging, kAligned>;
+  constexpr Teams kTeams = teams_of(kStaging, kCentered);
+  using Rows = StagedRows<kType, kStaging, kAligned, kTeams>;
   constexpr int kRows = Rows::kRows;
   constexpr int kVectors = Rows::kVectors;
   admit_successor();
-  Team team;
+  Team<kTeams> team;
   const int first_vector = team.col(0, kVectors) / kVec;
   const Rows rows(params, team);
   const auto gamma = ColumnFloats::planar(reinterpret_cast<float4*>(rows.end()), team.size * kVectors);
@@ -128,7 +135,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
     return v == 0 || team.col(v, kVectors) - team.rank % 32 * kVec < params.cols;
   };
 
-  const unsigned batch_rows = blockDim.y * kRows;
+  const unsigned batch_rows = team.per_block() * kRows;
   const unsigned stride = gridDim.x * batch_rows;
   std::int64_t row = blockIdx.x * batch_rows + team.index;
   rows.prefetch(row);
