@@ -21,13 +21,16 @@ Payload take_payload(const void* buffer, std::size_t bytes) {
   return value;
 }
 
-// A null buffer asks for the size alone.
+// Reports the size, and says whether to fill the buffer: a null one asks for the size alone.
+inline bool offer_payload(std::size_t size, const void* buffer, std::size_t bytes, std::size_t* written) {
+  if (written != nullptr) *written = size;
+  if (buffer != nullptr) require_payload_room(buffer, bytes, size);
+  return buffer != nullptr;
+}
+
 template <class Payload>
 void give_payload(const Payload& value, void* buffer, std::size_t bytes, std::size_t* written) {
-  if (written != nullptr) *written = sizeof(Payload);
-  if (buffer == nullptr) return;
-  require_payload_room(buffer, bytes, sizeof(Payload));
-  std::memcpy(buffer, &value, sizeof(Payload));
+  if (offer_payload(sizeof(Payload), buffer, bytes, written)) std::memcpy(buffer, &value, sizeof(Payload));
 }
 
 }  // namespace fuse8::nvte

@@ -45,9 +45,7 @@ BufferMember buffer_member(NVTETensorParam param) {
 
 // Field by field: a struct that was just put together is slow to copy, and a call reads dozens of these.
 void give_buffer(const SimpleTensor& value, void* buffer, std::size_t bytes, std::size_t* written) {
-  if (written != nullptr) *written = sizeof(NVTEBasicTensor);
-  if (buffer == nullptr) return;
-  require_payload_room(buffer, bytes, sizeof(NVTEBasicTensor));
+  if (!offer_payload(sizeof(NVTEBasicTensor), buffer, bytes, written)) return;
   const auto put = [&](std::size_t offset, const auto& field) {
     std::memcpy(static_cast<char*>(buffer) + offset, &field, sizeof(field));
   };
