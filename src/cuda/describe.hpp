@@ -106,6 +106,8 @@ inline std::int64_t tile_count_of(const TileGrid& grid) {
   return std::int64_t{grid.down} * grid.across.value;
 }
 
+inline std::int64_t tile_bytes(DType dtype) { return std::int64_t{kTile} * kTile * size_of(dtype); }
+
 inline int shift_bytes(int threads, bool is_aligned) { return is_aligned ? 0 : threads * kShiftBytes; }
 
 // The launch of a kernel that stages `staged_size` bytes for each element of a tile.

@@ -21,13 +21,15 @@ enum class Knob {
   BackwardThreads,
   BackwardStreams,
   BackwardEven,
-  ReduceAcross
+  ReduceAcross,
+  PrefetchKb,
+  PrefetchFrom
 };
 
-inline constexpr std::array<std::string_view, 13> kKnobNames = {
-    "overlap",          "shared_kb",     "early_waves",  "tile_overlap", "row_block",
-    "two_segments",     "few_rows",      "two_pass_kb",  "lead_kb",      "backward_threads",
-    "backward_streams", "backward_even", "reduce_across"};
+inline constexpr std::array<std::string_view, 15> kKnobNames = {
+    "overlap",          "shared_kb",     "early_waves",   "tile_overlap", "row_block",
+    "two_segments",     "few_rows",      "two_pass_kb",   "lead_kb",      "backward_threads",
+    "backward_streams", "backward_even", "reduce_across", "prefetch_kb",  "prefetch_from"};
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 

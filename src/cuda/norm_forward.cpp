@@ -62,6 +62,10 @@ SinkFormat norm_format(const NormForward& args) {
 
 std::int64_t row_bytes(const NormForward& args) { return args.x.cols * size_of(args.x.dtype); }
 
+std::int64_t input_row_bytes(const NormForward& args) {
+  return row_bytes(args) * (args.sum.present() ? 2 : 1);
+}
+
 ConstView normalized_input(const NormForward& args) {
   return args.sum.present() ? ConstView(args.sum) : args.x;
 }
@@ -86,10 +90,12 @@ void launch_rows(const Choice& choice, const tuning::RowLaunch& launch, const No
     return;
   }
   const auto [hold, lanes, rows] = launch;
-  const std::int64_t blocks =
-      numerics::ceil_div(args.x.rows, hold == RowHold::FourTinyRows ? 4 * rows : rows);
+  const int block_rows = hold == RowHold::FourTinyRows ? 4 * rows : rows;
+  const std::int64_t blocks = numerics::ceil_div(args.x.rows, block_rows);
   queue.launch(choice.rows_kernel, {blocks, lanes, shift_bytes(lanes * rows, choice.aligned), rows},
-               to_rows(args, options, queue.start(blocks, 1024 / (lanes * rows))));
+               to_rows(args, options,
+                       queue.start({blocks, 1024 / (lanes * rows), block_rows * input_row_bytes(args),
+                                    tuning::kRowReach})));
 }
 
 NormTilesParams to_tiles(const NormForward& args, const NormOptions& options, int step) {
@@ -107,8 +113,9 @@ void launch_one_tile(const Choice& choice, const NormForward& args, const NormOp
                      const Context& context) {
   const Queue queue(args.x.device, context);
   NormTilesParams params = to_tiles(args, options, kTile);
+  params.tiles.source.x = params.stats.x;  // It adds the residual itself.
   const std::int64_t tiles = params.tiles.grid.down;
-  params.tiles.start = queue.start(tiles, 2);
+  params.tiles.start = queue.start({tiles, 2, kTile * input_row_bytes(args), tuning::kRowReach});
   queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z, choice.aligned), choice.aligned),
                params);
 }
@@ -146,10 +153,10 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   const TileGrid& grid = params.tiles.grid;
   const std::int64_t tiles = tile_count_of(grid);
   const std::int64_t least_lead = std::int64_t{grid.across.value} * (grid.step == kTile ? 1 : 2);
-  const std::int64_t tile_bytes = std::int64_t{grid.step} * kTile * size_of(args.x.dtype);
+  const std::int64_t item_bytes = std::int64_t{grid.step} * kTile * size_of(args.x.dtype);
   const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);
   params.lead = static_cast<std::uint32_t>(std::min(
-      std::max(least_lead, tuning::lead_bytes(args.x.cols, per_sm, sink_of(args.z)) / tile_bytes), tiles));
+      std::max(least_lead, tuning::lead_bytes(args.x.cols, per_sm, sink_of(args.z)) / item_bytes), tiles));
   params.tiles.source.read_again = grid.step != kTile;
 
   const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);

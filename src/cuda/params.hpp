@@ -26,11 +26,17 @@ struct Divisor {
   std::uint32_t magic;
 };
 
+// The blocks of `count` work items, from `first` on, each prefetch the item `ahead` after their own.
+struct Prefetch {
+  std::uint32_t first;
+  std::uint32_t count;
+  std::uint32_t ahead;
+};
+
 // What every main kernel needs in order to start.
 struct Start {
   const float* noop;
-  // Blocks below this may be running before the previous kernel has finished, and prefetch their first loads.
-  std::uint32_t early_blocks;
+  Prefetch prefetch;
 };
 
 // Pitches are in bytes. Null `data` means that the matrix is left out.

@@ -62,20 +62,20 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   grid.pair_halves = kTwoHalves && !both_halves;
   grid.backwards = out.scaling == Scaling::FromAmax;
   inputs.read_again = !has_data(out) || grid.pair_halves || grid.step != kTile;
-  // These gain 0.02 from an early prefetch on a grid of any length.
-  const bool prefetch_pays = (std::is_same_v<SourceType, Values> ||
-                              std::is_same_v<SourceType, ActivationGrad>)&&sink_of(out) == SinkKind::Block &&
-                             out.scaling != Scaling::Block2D;
-  TileParams params{.source = inputs,
-                    .format = to_format(out, scale_cap_dtype(whole)),
-                    .target = to_target(out, matrix),
-                    .grid = grid,
-                    .partials = partials,
-                    .start = queue.start(tile_count_of(grid), both_halves ? 2 : 3, prefetch_pays)};
+  const Variant variant{input.dtype, is_aligned, sink_of(out)};
+  const int matrices = 1 + (inputs.grad.data != nullptr ? 1 : 0) + (inputs.b.data != nullptr ? 1 : 0);
+  TileParams params{
+      .source = inputs,
+      .format = to_format(out, scale_cap_dtype(whole)),
+      .target = to_target(out, matrix),
+      .grid = grid,
+      .partials = partials,
+      .start = queue.start({tile_count_of(grid), both_halves ? 2 : 3, matrices * tile_bytes(input.dtype),
+                            tuning::tile_reach(variant, matrices)})};
   params.format.intermediate = intermediate_dtype(whole, out.scaling);
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
 
-  const auto kernel = tile_kernel<SourceType>({params.source.dtype, is_aligned, sink_of(out)});
+  const auto kernel = tile_kernel<SourceType>(variant);
   const int staged = (both_halves ? 2 : 1) * staged_size(out, is_aligned);
   queue.launch(kernel, tile_shape(tile_count_of(grid), staged, is_aligned), params);
   return matrix.rows > 0 ? grid.down : 0;
@@ -150,7 +150,8 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
   }
   int staged = 0;
   for (const Output& out : outputs) staged = std::max(staged, staged_size(out, all_are_aligned));
-  params.start = queue.start(params.first_tile[inputs.size()], 4);
+  params.start = queue.start(
+      {params.first_tile[inputs.size()], 4, tile_bytes(params.dtype), tuning::list_reach(all_are_aligned)});
   const auto kernel = list_kernel<kCapacity>({params.dtype, all_are_aligned, sink_of(leading)});
   queue.launch(kernel, tile_shape(params.first_tile[inputs.size()], staged, all_are_aligned), params);
 }

@@ -181,11 +181,6 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   check(status, "launching a kernel");
 }
 
-Start Queue::start(std::int64_t blocks, int blocks_per_sm, bool always_prefetch) const {
-  return {noop_,
-          can_overlap_ ? tuning::early_blocks(blocks, card_.sm_count * blocks_per_sm, always_prefetch) : 0};
-}
-
 const char* architectures() { return FUSE8_CUDA_ARCHITECTURES; }
 
 std::vector<CudaDevice> devices() {

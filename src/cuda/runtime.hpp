@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/kernels.hpp"
+#include "cuda/tuning.hpp"
 #include "fuse8/context.hpp"
 
 namespace fuse8::cuda {
@@ -51,11 +52,12 @@ class Queue {
     launch(kernel.function, shape, &params);
   }
 
-  // For a grid of `blocks`, of which an SM holds about `blocks_per_sm`.
-  [[nodiscard]] Start start(std::int64_t blocks, int blocks_per_sm, bool always_prefetch = false) const;
+  [[nodiscard]] Start start(const tuning::Grid& grid) const {
+    return {noop_, can_overlap_ ? tuning::prefetch(grid, card_.sm_count) : Prefetch{}};
+  }
 
   // For a grid whose blocks all start at once.
-  [[nodiscard]] Start start_all_early() const { return {noop_, can_overlap_ ? ~0U : 0U}; }
+  [[nodiscard]] Start start_all_early() const { return {noop_, {0, can_overlap_ ? ~0U : 0U, 0}}; }
 
   [[nodiscard]] const Card& card() const { return card_; }
 

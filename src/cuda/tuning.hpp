@@ -10,11 +10,50 @@
 
 namespace fuse8::cuda::tuning {
 
-// How many of a grid's blocks prefetch before the previous kernel has ended, if the card holds `resident`.
-// That gains up to 0.12 on a grid of a wave or two, and loses up to 0.04 on a long one.
-inline std::uint32_t early_blocks(std::int64_t blocks, int resident, bool always) {
-  return always || blocks <= std::int64_t{tuned(Knob::EarlyWaves, 2)} * resident ? resident / 2 : 0;
+// ---- Prefetches (device/prefetch.cuh)
+
+// How the blocks of a long grid send ahead. Much beyond 4 MB, the input leaves L2 again before its turn.
+struct Reach {
+  int kb = 0;  // Of input, from a block's own to what it sends for. None at 0.
+  int from_percent =
+      0;  // Of the first wave. Blocks before that start while the last kernel keeps memory busy.
+};
+
+// Norm rows, which wait for their statistics with nothing in flight: up to 0.06.
+inline constexpr Reach kRowReach{4096, 0};
+// Up to 0.06.
+inline constexpr Reach kTransposeReach{4096, 70};
+
+// One input gains 0.01 to 0.08, and a block scaling of several, with two blocks on an SM, 0.02 to 0.06. The
+// rest have enough in flight or no instructions to spare, and would lose as much.
+inline Reach tile_reach(Variant variant, int inputs) {
+  if (!variant.aligned) return {};
+  if (inputs == 1) return {4096, 60};
+  return variant.sink == SinkKind::Block ? Reach{2560, 0} : Reach{};
 }
+
+// A second search for the tensor costs an aligned list more than it gains. An unaligned one gains 0.05.
+inline Reach list_reach(bool aligned) { return aligned ? Reach{} : Reach{2560, 0}; }
+
+struct Grid {
+  std::int64_t blocks;
+  int blocks_per_sm;         // About.
+  std::int64_t block_bytes;  // Of input.
+  Reach reach;
+};
+
+inline Prefetch prefetch(const Grid& grid, int sm_count) {
+  const std::int64_t wave = std::int64_t{grid.blocks_per_sm} * sm_count;
+  // In a grid of a wave or two, the first blocks send for their own input instead, which gains up to 0.12.
+  if (grid.blocks <= tuned(Knob::EarlyWaves, 2) * wave) return {0, static_cast<std::uint32_t>(wave / 2), 0};
+  const std::int64_t ahead = tuned<std::int64_t>(Knob::PrefetchKb, grid.reach.kb) * 1024 / grid.block_bytes;
+  const std::int64_t first = wave * tuned(Knob::PrefetchFrom, grid.reach.from_percent) / 100;
+  if (ahead == 0 || first + ahead >= grid.blocks) return {};
+  return {static_cast<std::uint32_t>(first), static_cast<std::uint32_t>(grid.blocks - ahead - first),
+          static_cast<std::uint32_t>(ahead)};
+}
+
+// ---- Tiles
 
 // The rows from one tile to the next below, for transposed data of this pitch and element size. An overlap
 // gains up to 0.3, except for bytes of which every other line starts on a sector anyway.

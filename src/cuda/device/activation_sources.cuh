@@ -35,12 +35,6 @@ class ActivationSource {
         grad_(tile, params.grad, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
         b_(tile, params.b, params.dtype, min(tile.patch_cols(), left_)) {}
 
-  __device__ __forceinline__ void prefetch() const {
-    x_.prefetch();
-    if constexpr (kHasGrad) grad_.prefetch();
-    if constexpr (kHasGate) b_.prefetch();
-  }
-
   __device__ __forceinline__ Fragment load(int r) const {
     const int split = left_ == 0 ? kVec : left_;
     Fragment out{};
@@ -151,11 +145,6 @@ class GateGradients {
         grad_(tile, params.grad, params.dtype, tile.patch_cols()),
         b_(tile, params.b, params.dtype, tile.patch_cols()) {}
 
-  __device__ __forceinline__ void prefetch() const {
-    a_.prefetch();
-    grad_.prefetch();
-    b_.prefetch();
-  }
   __device__ __forceinline__ Fragment load(int r) const {
     return {a_.load(r, policy_), grad_.load(r, policy_), b_.load(r, policy_)};
   }

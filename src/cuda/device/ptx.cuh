@@ -177,6 +177,12 @@ __device__ __forceinline__ int pinned(int value) {
   return value;
 }
 
+// An address that is ready before `await_predecessor`. Worked out after it, it costs a short grid up to 0.1.
+__device__ __forceinline__ const char* pinned(const char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // threadIdx.x, read anew each time, for the same reason.
 __device__ __forceinline__ unsigned thread_x() {
   unsigned index;
@@ -190,6 +196,11 @@ __device__ __forceinline__ unsigned thread_x() {
 template <class T>
 __device__ __forceinline__ T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
+}
+
+template <int kLanes>
+__device__ __forceinline__ RowStats stats_from_lane(RowStats own, int lane) {
+  return {__shfl_sync(kAllLanes, own.mu, lane, kLanes), __shfl_sync(kAllLanes, own.rsigma, lane, kLanes)};
 }
 
 // In blocks of two dimensions too.

@@ -20,11 +20,28 @@ struct alignas(16) Moments {
   float count;
 };
 
-template <int kLanes>
+template <int kLanes, int kFirstOffset = 1>
 __device__ __forceinline__ float lane_sum(float value) {
 #pragma unroll
-  for (int offset = 1; offset < kLanes; offset *= 2) value += __shfl_xor_sync(kAllLanes, value, offset);
+  for (int offset = kFirstOffset; offset < kLanes; offset *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, offset);
   return value;
+}
+
+// `lane_sum` of `N` values at once, with the same bits in far fewer shuffles: at each step a lane passes on
+// half of what it has. Lane k ends with the sum of value k % N.
+template <int kLanes, int N>
+__device__ __forceinline__ float lane_sums(float (&values)[N]) {
+#pragma unroll
+  for (int offset = 1; offset < N; offset *= 2) {
+    const bool upper = (thread_x() & offset) != 0;
+#pragma unroll
+    for (int n = 0; n < N; n += 2 * offset) {
+      const float passed = __shfl_xor_sync(kAllLanes, upper ? values[n] : values[n + offset], offset);
+      values[n] = (upper ? values[n + offset] : values[n]) + passed;
+    }
+  }
+  return lane_sum<kLanes, N>(values[0]);
 }
 
 // Half a warp merges a row's segments: lane k takes segments k, k + 16, and so on.
@@ -86,13 +103,6 @@ class Piece {
     left_ = wanted ? params.cols - col_ : kNoRow;
   }
 
-  // For a row that fills the shape exactly, which spares all the checks.
-  __device__ __forceinline__ void locate_whole(std::int64_t row) {
-    row_ = row;
-    col_ = lane() * kVec;
-    left_ = Shape::kCols - col_;
-  }
-
   __device__ __forceinline__ int col(int v) const { return col_ + v * Shape::kStep; }
   __device__ __forceinline__ int count(int v) const { return left_ - v * Shape::kStep; }
   __device__ __forceinline__ bool has(int v) const { return left_ > v * Shape::kStep; }
@@ -100,13 +110,6 @@ class Piece {
   template <class Matrix>
   __device__ __forceinline__ auto address(const Matrix& matrix, int size, int v) const {
     return matrix.data + row_ * matrix.pitch + std::int64_t{col_} * size + v * Shape::kStep * size;
-  }
-
-  __device__ __forceinline__ void prefetch(const StatsParams& params, const In& matrix) const {
-#pragma unroll
-    for (int v = 0; v < Shape::kVectors; ++v) {
-      prefetch_l2(address(matrix, element_size<Access>(params.dtype), v), has(v));
-    }
   }
 
   __device__ __forceinline__ void load(const StatsParams& params, const In& matrix, CachePolicy policy) {
@@ -140,14 +143,50 @@ class Piece {
   // The whole segment's moments, in every lane. `x` is this piece, decoded.
   template <bool kCentered>
   __device__ __forceinline__ Moments moments(const Vec (&x)[Shape::kVectors]) const {
-    const int length = min(left_ + lane() * kVec, Shape::kCols);
-    Moments out{0.0F, 0.0F, 0.0F, static_cast<float>(max(length, 0))};
-    if constexpr (kCentered) {
-      const Vec& a = x[0];
-      const float first = ((a[0] + a[1]) + (a[2] + a[3])) + ((a[4] + a[5]) + (a[6] + a[7]));
-      const float sampled = fminf(fmaxf(out.count, 1.0F), Shape::kStep);
-      out.pivot = lane_sum<Shape::kLanes>(first) * numerics::fast_reciprocal(sampled);
+    const float pivot = kCentered ? pivot_from(lane_sum<Shape::kLanes>(sample(x))) : 0.0F;
+    const auto [sum, squares] = deviations<kCentered>(x, pivot);
+    return {pivot, kCentered ? lane_sum<Shape::kLanes>(sum) : 0.0F, lane_sum<Shape::kLanes>(squares),
+            length()};
+  }
+
+  // The same for `N` rows that are as long as this one. Lane k gets the moments of row k % N.
+  template <bool kCentered, int N>
+  __device__ __forceinline__ Moments moments_by_lane(const Vec (&rows)[N][Shape::kVectors]) const {
+    float sums[N];
+    float squares[N];
+#pragma unroll
+    for (int n = 0; n < N; ++n) sums[n] = sample(rows[n]);
+    const float pivot = kCentered ? pivot_from(lane_sums<Shape::kLanes>(sums)) : 0.0F;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const float of_row = kCentered ? __shfl_sync(kAllLanes, pivot, n, Shape::kLanes) : 0.0F;
+      const float2 own = deviations<kCentered>(rows[n], of_row);
+      sums[n] = own.x;
+      squares[n] = own.y;
     }
+    return {pivot, kCentered ? lane_sums<Shape::kLanes>(sums) : 0.0F, lane_sums<Shape::kLanes>(squares),
+            length()};
+  }
+
+ private:
+  static __device__ __forceinline__ int lane() { return static_cast<int>(thread_x() % Shape::kLanes); }
+
+  __device__ __forceinline__ float length() const {
+    return static_cast<float>(max(min(left_ + lane() * kVec, Shape::kCols), 0));
+  }
+
+  // This lane's part of the pivot, and the pivot from all the parts.
+  static __device__ __forceinline__ float sample(const Vec (&x)[Shape::kVectors]) {
+    const Vec& a = x[0];
+    return ((a[0] + a[1]) + (a[2] + a[3])) + ((a[4] + a[5]) + (a[6] + a[7]));
+  }
+  __device__ __forceinline__ float pivot_from(float samples) const {
+    return samples * numerics::fast_reciprocal(fminf(fmaxf(length(), 1.0F), Shape::kStep));
+  }
+
+  // This lane's sums of x - pivot and of its square.
+  template <bool kCentered>
+  __device__ __forceinline__ float2 deviations(const Vec (&x)[Shape::kVectors], float pivot) const {
     // Two chains, so that a warp on its own does not wait for each addition.
     float sums[2] = {};
     float squares[2] = {};
@@ -156,18 +195,13 @@ class Piece {
 #pragma unroll
       for (int k = 0; k < kVec; ++k) {
         const bool inside = Access::kAligned ? has(v) : k < count(v);
-        const float deviation = kCentered ? x[v][k] - (inside ? out.pivot : 0.0F) : x[v][k];
+        const float deviation = kCentered ? x[v][k] - (inside ? pivot : 0.0F) : x[v][k];
         sums[k % 2] += deviation;
         squares[k % 2] = numerics::mad(deviation, deviation, squares[k % 2]);
       }
     }
-    if constexpr (kCentered) out.sum = lane_sum<Shape::kLanes>(sums[0] + sums[1]);
-    out.squares = lane_sum<Shape::kLanes>(squares[0] + squares[1]);
-    return out;
+    return {sums[0] + sums[1], squares[0] + squares[1]};
   }
-
- private:
-  static __device__ __forceinline__ int lane() { return static_cast<int>(thread_x() % Shape::kLanes); }
 
   std::int64_t row_;
   int col_;

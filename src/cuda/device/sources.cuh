@@ -1,7 +1,7 @@
 // The sources of the tile engine. One is made for a thread's patch without touching memory, and offers:
-//   prefetch()        asks L2 for the patch;
 //   load(r)           starts the loads of patch row r, and returns them as a Fragment;
 //   prepare()         fetches all else that it needs, once, while the first loads are in flight;
+//                     one that must see the whole patch first takes all its Fragments, and may change them;
 //   specialize(body)  calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside
 //                     the matrix. Run-time choices are made here, so that no branch comes between rows.
 // `kRegisters` is the size of a Fragment. `kCheap` says
@@ -25,16 +25,10 @@ class PatchReader {
                                          std::int64_t back = 0)
       : matrix_(matrix),
         dtype_(dtype),
-        patch_(tile.patch_in(matrix, element_size<Access>(dtype)) - back),
+        patch_(pinned(tile.patch_in(matrix, element_size<Access>(dtype)) - back)),
         cols_(cols),
-        rows_(cols > 0 ? min(tile.patch_rows(), kPatchRows) : 0) {}
+        rows_(pinned(cols > 0 ? min(tile.patch_rows(), kPatchRows) : 0)) {}
 
-  __device__ __forceinline__ void prefetch() const {
-#pragma unroll
-    for (int r = 0; r < kPatchRows; ++r) {
-      prefetch_l2(patch_ + r * matrix_.pitch, r < rows_);
-    }
-  }
   __device__ __forceinline__ Raw load(int r, CachePolicy policy, int split = kVec,
                                       std::int64_t rewind = 0) const {
     const int count = r >= rows_ ? 0 : Access::kAligned ? kVec : cols_;
@@ -69,7 +63,6 @@ class TileSource<Values, Access> {
                                         const Tile& tile)
       : TileSource(params.x, params.dtype, params.read_again, tile) {}
 
-  __device__ __forceinline__ void prefetch() const { x_.prefetch(); }
   __device__ __forceinline__ Fragment load(int r) const { return x_.load(r, policy_); }
   __device__ __forceinline__ void prepare() {}
   template <class Body>
@@ -109,11 +102,13 @@ class NormalizedRows : public TileSource<Values, Access> {
   }
 
   __device__ __forceinline__ Vec normalize(int r, const typename Base::Fragment& raw) const {
-    const float mu = __shfl_sync(kAllLanes, stats_.mu, r, kLanesAcross);
-    const float rsigma = __shfl_sync(kAllLanes, stats_.rsigma, r, kLanesAcross);
-    const Vec x = this->x_.decode(raw);
-    return make_vec(
-        [&](int k) { return numerics::norm_output(x[k], mu, rsigma, affine_.g[k], affine_.beta[k]); });
+    return normalize(r, this->x_.decode(raw));
+  }
+  __device__ __forceinline__ Vec normalize(int r, const Vec& x) const {
+    const RowStats row = stats_from_lane<kLanesAcross>(stats_, r);
+    return make_vec([&](int k) {
+      return numerics::norm_output(x[k], row.mu, row.rsigma, affine_.g[k], affine_.beta[k]);
+    });
   }
 
   const SourceParams& params_;
@@ -136,11 +131,9 @@ class TileSource<Normalized, Access> : public NormalizedRows<Access> {
   template <class Body>
   __device__ __forceinline__ void specialize(Body&& body) const {
     if (Access::kAligned && this->tile_.whole()) {
-      body([&](int r, const typename Access::Raw& raw) { return this->normalize(r, raw); });
+      body([&](int r, const auto& row) { return this->normalize(r, row); });
     } else {
-      body([&](int r, const typename Access::Raw& raw) {
-        return this->tile_.clipped(r, this->normalize(r, raw));
-      });
+      body([&](int r, const auto& row) { return this->tile_.clipped(r, this->normalize(r, row)); });
     }
   }
 };

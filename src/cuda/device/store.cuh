@@ -70,28 +70,23 @@ __device__ __forceinline__ char* shift_slot() {
   return dynamic_shared() + size - (blockDim.x * blockDim.y - thread_in_block()) * kShiftBytes;
 }
 
-// `store_words` for 8- and 16-bit elements at any address, with `kCount` vectors for each lane, `kLanes`
-// apart.
-template <int kLanes, int N, int kCount>
-__device__ __forceinline__ void store_shifted(char* p, const Words<N> (&data)[kCount], int count) {
-  static_assert(4 * N * kCount <= kShiftBytes);
+// `store_words` for 8- and 16-bit elements at any address.
+template <int kLanes, int N>
+__device__ __forceinline__ void store_shifted(char* p, const Words<N>& data, int count) {
+  static_assert(4 * N <= kShiftBytes);
   const int lane = thread_x() % kLanes;
   char* const run = shift_slot() - lane * kShiftBytes;
-#pragma unroll
-  for (int v = 0; v < kCount; ++v) {
-    const std::uint32_t* w = data[v].w;
-    if constexpr (N == 2) {
-      reinterpret_cast<uint2*>(run)[v * kLanes + lane] = {w[0], w[1]};
-    } else {
-      reinterpret_cast<uint4*>(run)[v * kLanes + lane] = {w[0], w[1], w[2], w[3]};
-    }
+  if constexpr (N == 2) {
+    reinterpret_cast<uint2*>(run)[lane] = {data.w[0], data.w[1]};
+  } else {
+    reinterpret_cast<uint4*>(run)[lane] = {data.w[0], data.w[1], data.w[2], data.w[3]};
   }
   __syncwarp();
   char* const to = p - lane * 4 * N;
-  const int bytes = max(min(count + lane * kVec, kCount * kLanes * kVec), 0) * (N / 2);
+  const int bytes = max(min(count + lane * kVec, kLanes * kVec), 0) * (N / 2);
   const SectorSplit split(to, bytes);
 #pragma unroll
-  for (int first = 0; first < kCount * kLanes * 4 * N; first += 8 * kLanes) {
+  for (int first = 0; first < kLanes * 4 * N; first += 8 * kLanes) {
     const bool wanted = first + 8 * lane < split.body;
     const int offset = wanted ? split.head + first + 8 * lane : 0;
     const Words<2> unit =
@@ -131,8 +126,7 @@ __device__ __forceinline__ void store_words(char* p, const Words<N>& data, int c
       if (k < count) reinterpret_cast<std::uint32_t*>(p)[k] = data.w[k];
     }
   } else {
-    const Words<N> one[] = {data};
-    store_shifted<kLanes>(p, one, count);
+    store_shifted<kLanes>(p, data, count);
   }
 }
 

@@ -46,9 +46,8 @@ class TileEngine {
 
   // One whole work item. Returns false when the noop flag is set.
   template <class Sums>
-  __device__ __forceinline__ bool run(const Start& start, bool early, Sums sums) {
-    if (early) source_.prefetch();
-    if (!await_predecessor(start.noop)) return false;
+  __device__ __forceinline__ bool run(const float* noop, Sums sums) {
+    if (!await_predecessor(noop)) return false;
     if (!tile_.empty()) {
       load(0);
       finish(sums, [] {});
@@ -73,7 +72,11 @@ class TileEngine {
   template <class Sums, class Meanwhile>
   __device__ __forceinline__ void finish(Sums sums, Meanwhile&& meanwhile, float* running_amax = nullptr) {
     Sink sink(format_, target_, tile_);
-    source_.prepare();
+    if constexpr (requires { source_.prepare(raw_); }) {
+      source_.prepare(raw_);
+    } else {
+      source_.prepare();
+    }
     meanwhile();
     if constexpr (kBlockwise) {
       measure_then_store(sink, sums);

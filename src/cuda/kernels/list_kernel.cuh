@@ -1,6 +1,7 @@
 // The tile engine over a list of tensors, which the kernel's arguments describe.
 #pragma once
 
+#include "cuda/device/prefetch.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
@@ -15,26 +16,44 @@ __device__ __forceinline__ int owner_of_tile(const ListParams<kCapacity>& params
   return owner;
 }
 
+// A work item: one tile of one tensor.
+struct ListItem {
+  In x;
+  const SinkTarget& target;
+  Tile tile;
+};
+
+template <bool kMayOverlap, int kCapacity>
+__device__ __forceinline__ ListItem item_at(const ListParams<kCapacity>& params, std::uint32_t index) {
+  const int owner = warp_uniform(owner_of_tile(params, index));
+  const auto& tensor = params.tensors[owner];
+  const SinkTarget& target = tensor.target;
+  const auto across = max(static_cast<std::uint32_t>(numerics::ceil_div(target.cols, kTile)), 1U);
+  const std::uint32_t within = index - params.first_tile[owner];
+  return {{tensor.x, tensor.pitch,
+           tensor.x + (target.rows - 1) * tensor.pitch + target.cols * size_of(params.dtype)},
+          target,
+          {within / across, within % across, kMayOverlap ? tensor.step : kTile, target.rows, target.cols}};
+}
+
 // The search delays a block's loads, which a fourth block makes up for where registers allow one.
 template <class Source, SinkKind kSink, int kCapacity>
 __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source::kRegisters == 4
                                                     ? 4
                                                     : TileEngine<Source, kSink>::kBlocks)
     quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
+  constexpr bool kMayOverlap = kSink != SinkKind::Block;
   admit_successor();
   for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
-    const int owner = warp_uniform(owner_of_tile(params, index));
-    const auto& tensor = params.tensors[owner];
-    const SinkTarget& target = tensor.target;
-    const auto across = max(static_cast<std::uint32_t>(numerics::ceil_div(target.cols, kTile)), 1U);
-    const std::uint32_t within = index - params.first_tile[owner];
-    const Tile tile(within / across, within % across, kSink == SinkKind::Block ? kTile : tensor.step,
-                    target.rows, target.cols);
-    const In x{tensor.x, tensor.pitch,
-               tensor.x + (target.rows - 1) * tensor.pitch + target.cols * size_of(params.dtype)};
-    Source source(x, params.dtype, tile.step != kTile, tile);
-    return TileEngine<Source, kSink>(source, tile, params.format, target)
-        .run(params.start, index < params.start.early_blocks, NoSums{});
+    const ListItem item = item_at<kMayOverlap>(params, index);
+    send_ahead(params.start.prefetch, index, [&](std::uint32_t later) {
+      // Aligned lists never reach ahead (tuning.hpp), and even the idle code would cost them 0.01.
+      const ListItem wanted = Source::kAligned ? item : item_at<kMayOverlap>(params, later);
+      prefetch_tile(wanted.x, size_of(params.dtype), wanted.tile, wanted.tile.cols);
+    });
+    Source source(item.x, params.dtype, item.tile.step != kTile, item.tile);
+    return TileEngine<Source, kSink>(source, item.tile, params.format, item.target)
+        .run(params.start.noop, NoSums{});
   });
 }
 

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMostFewRowThreads)
     norm_few_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();
 #pragma unroll 1
-  for (int live = params.start.early_blocks == 0 ? 1 : 0; live < 2; ++live) {
+  for (int live = params.start.prefetch.count == 0 ? 1 : 0; live < 2; ++live) {
     if (live != 0 && !await_predecessor(params.start.noop)) return;
     normalize_row<Access>(params, pinned(live) != 0);
     __syncthreads();

@@ -6,6 +6,7 @@
 //        branch around 16 of a thread's values.
 #include <algorithm>
 
+#include "cuda/device/prefetch.cuh"
 #include "cuda/device/row_stats.cuh"
 #include "cuda/device/tensor_sink.cuh"
 #include "cuda/device/weights.cuh"
@@ -34,12 +35,13 @@ class RowBlock {
     for (int n = 0; n < kPieces; ++n) pieces_[n].locate(in_, row(n), segment(n), row(n) < in_.rows);
   }
 
-  __device__ __forceinline__ void prefetch() const {
-#pragma unroll
-    for (const auto& piece : pieces_) {
-      piece.prefetch(in_, in_.x);
-      if (in_.residual.data != nullptr) piece.prefetch(in_, in_.residual);
-    }
+  // A row has at least a thread for each of its cache lines.
+  static __device__ __forceinline__ void prefetch(const StatsParams& in, unsigned first_row) {
+    const std::int64_t row = first_row + threadIdx.y + thread_x() % kRows * blockDim.y;
+    const int offset = static_cast<int>(thread_x() / kRows) * kCacheLine;
+    const bool wanted = row < in.rows && offset < in.cols * element_size<Access>(in.dtype);
+    prefetch_l2(in.x.data + row * in.x.pitch + offset, wanted);
+    if (in.residual.data != nullptr) prefetch_l2(in.residual.data + row * in.residual.pitch + offset, wanted);
   }
 
   // Returns the largest magnitude of this thread's results.
@@ -47,26 +49,10 @@ class RowBlock {
     load_pieces(in_, pieces_, params_.read_again);
 
     const float scale = tensor_scale(params_.format, params_.target);
-    Moments moments[kPieces];
 #pragma unroll
     for (int n = 0; n < kPieces && !kStaysPacked; ++n) pieces_[n].decode(in_, decoded_[n]);
-    visit_centered(in_, [&](auto centered) {
-#pragma unroll
-      for (int n = kPieces - 1; n >= 0; --n) {
-        if constexpr (kStaysPacked) pieces_[n].decode(in_, decoded_[n]);
-        moments[n] = pieces_[n].template moments<decltype(centered)::value>(decoded_[n]);
-      }
-    });
-    if constexpr (std::is_same_v<Shape, Segment>) {
-      if (in_.segments.value > 1) moments[0] = merge(moments);
-    }
-    RowStats stats[kRows];
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      stats[i] = row_stats(in_, moments[i]);
-      if (threadIdx.x == 0 && row(i) < in_.rows) store_stats(in_, row(i), stats[i]);
-    }
-
+    const RowStats stats = row_stats(in_, measure());
+    if (threadIdx.x < kRows && row(threadIdx.x) < in_.rows) store_stats(in_, row(threadIdx.x), stats);
     if (row_ == 0 && threadIdx.x == 0) write_scale_inv(params_.target, scale);
 
     float amax = 0.0F;
@@ -86,6 +72,24 @@ class RowBlock {
     return Shape::kLanes == 32 ? static_cast<int>((threadIdx.x + n * blockDim.x) / 32) : 0;
   }
 
+  // Lane k gets the moments of the thread's row k % kRows.
+  __device__ __forceinline__ Moments measure() {
+    Moments moments[kSpans];
+    visit_centered(in_, [&](auto centered) {
+      constexpr bool kCentered = decltype(centered)::value;
+#pragma unroll
+      for (int n = kPieces - 1; n >= 0; --n) {
+        if constexpr (kStaysPacked) pieces_[n].decode(in_, decoded_[n]);
+        if constexpr (kRows == 1) moments[n] = pieces_[n].template moments<kCentered>(decoded_[n]);
+      }
+      if constexpr (kRows > 1) moments[0] = pieces_[0].template moments_by_lane<kCentered>(decoded_);
+    });
+    if constexpr (std::is_same_v<Shape, Segment>) {
+      if (in_.segments.value > 1) moments[0] = merge(moments);
+    }
+    return moments[0];
+  }
+
   __device__ __forceinline__ Moments merge(const Moments (&own)[kPieces]) const {
     __shared__ Moments shared[kSpans * kMostRowThreads / 32];
     Moments* const of_row = shared + threadIdx.y * (kSpans * blockDim.x / 32);
@@ -98,7 +102,7 @@ class RowBlock {
   }
 
   // The chunk that starts at this thread's vector number `first`.
-  __device__ __forceinline__ void normalize(int first, const RowStats (&stats)[kRows], Values& values) const {
+  __device__ __forceinline__ void normalize(int first, RowStats stats, Values& values) const {
     visit_weights<Access::kAligned>(params_.weights, [&](auto&& load) {
       Affine affine;
 #pragma unroll
@@ -108,7 +112,7 @@ class RowBlock {
         const int v = n % kVectors;
         if (kRows == 1 || n == first)
           affine = load(std::int64_t{piece.col(0)} + v * Shape::kStep, piece.count(v));
-        const RowStats row = stats[n / kVectors % kRows];
+        const RowStats row = kRows > 1 ? stats_from_lane<Shape::kLanes>(stats, n / kVectors) : stats;
         auto raw = pieces_[n / kVectors].raw[v];
         if constexpr (kStaysPacked) forget_origin(raw);
         const Vec x = kStaysPacked ? Access::decode(in_.dtype, raw) : decoded_[n / kVectors][v];
@@ -122,17 +126,11 @@ class RowBlock {
   __device__ __forceinline__ float store(int first, float scale, const Values& values) const {
     const Out& z = params_.target.rowwise;
     const auto store_all = [&](int size, auto&& encode) {
-      if constexpr (!Access::kAligned && kRows == 1 && sizeof(encode(values[0])) == kVec) {
-        // Two vectors of bytes leave as one run, which halves the ends. Past the last one lies nothing.
-        const Words<2> bytes[] = {encode(values[0]), encode(values[end_of(first) - first - 1])};
-        store_shifted<Shape::kLanes>(pieces_[0].address(z, size, first), bytes, pieces_[0].count(first));
-      } else {
 #pragma unroll
-        for (int n = first; n < end_of(first); ++n) {
-          const auto& piece = pieces_[n / kVectors];
-          store_words<Access::kAligned, Shape::kLanes>(piece.address(z, size, n % kVectors),
-                                                       encode(values[n - first]), piece.count(n % kVectors));
-        }
+      for (int n = first; n < end_of(first); ++n) {
+        const auto& piece = pieces_[n / kVectors];
+        store_words<Access::kAligned, Shape::kLanes>(piece.address(z, size, n % kVectors),
+                                                     encode(values[n - first]), piece.count(n % kVectors));
       }
     };
     if (z.data != nullptr) visit_encoder(params_.format.dtype, scale, store_all);
@@ -159,8 +157,10 @@ __global__ void __maxnreg__(kSpans > 1 || !Access::kAligned                   ? 
                                                                               : 64)
     norm_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();
-  RowBlock<Access, Shape, kRows, kSpans> block(params, blockIdx.x * blockDim.y * kRows);
-  if (blockIdx.x < params.start.early_blocks) block.prefetch();
+  using Block = RowBlock<Access, Shape, kRows, kSpans>;
+  Block block(params, blockIdx.x * blockDim.y * kRows);
+  send_ahead(params.start.prefetch, blockIdx.x,
+             [&](unsigned index) { Block::prefetch(params.stats, index * blockDim.y * kRows); });
   if (!await_predecessor(params.start.noop)) return;
 
   const float amax = block.run();

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
   const bool has_residual = params.stats.sum.data != nullptr;
   admit_successor();
   Publisher<Access> publisher(params);
-  if (tiles.start.early_blocks > 0) {
+  if (tiles.start.prefetch.count > 0) {
     // The first tickets go to the first blocks, give or take.
     publisher.take(blockIdx.x);
     publisher.prefetch();

@@ -2,20 +2,39 @@
 #pragma once
 
 #include "cuda/device/activation_sources.cuh"
+#include "cuda/device/prefetch.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
 
-template <class Source, SinkKind kSink>
+template <class Access, class Source, SinkKind kSink>
 __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
     quantize_tiles(const __grid_constant__ TileParams params) {
+  const auto tile_of = [&](std::uint32_t index) {
+    return tile_at<kSink != SinkKind::Block>(params.grid, index, params.target.rows, params.target.cols);
+  };
+  const auto prefetch = [&](std::uint32_t index) {
+    const SourceParams& in = params.source;
+    const Tile tile = tile_of(index);
+    const int size = element_size<Access>(in.dtype);
+    int cols = tile.cols;
+    if constexpr (Source::kActivation) {
+      // The left half of a gated gradient reads all that the right one does.
+      if (params.grid.pair_halves)
+        cols = static_cast<int>(
+            max(min(params.target.cols / 2 - tile.col0(), std::int64_t{cols}), std::int64_t{0}));
+      prefetch_tile(in.grad, size, tile, cols);
+      prefetch_tile(in.b, size, tile, cols);
+    }
+    prefetch_tile(in.x, size, tile, cols);
+  };
   admit_successor();
   for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
-    const Tile tile =
-        tile_at<kSink != SinkKind::Block>(params.grid, index, params.target.rows, params.target.cols);
+    send_ahead(params.start.prefetch, index, prefetch);
+    const Tile tile = tile_of(index);
     Source source(params.source, params.target, tile);
     return TileEngine<Source, kSink>(source, tile, params.format, params.target)
-        .run(params.start, index < params.start.early_blocks, TileSums<Source::kHalves>(params.partials));
+        .run(params.start.noop, TileSums<Source::kHalves>(params.partials));
   });
 }
 
@@ -27,7 +46,7 @@ Kernel<TileParams> tile_kernel(Variant variant) {
       constexpr bool kBoth =
           std::is_same_v<SourceType, GatedGrad> && takes_both_halves(Access::kAligned, kSink);
       using Source = std::conditional_t<kBoth, GateGradients<Access>, TileSource<SourceType, Access>>;
-      return handle(quantize_tiles<Source, kSink>);
+      return handle(quantize_tiles<Access, Source, kSink>);
     });
   };
   if constexpr (std::is_same_v<SourceType, Dequantized>) {

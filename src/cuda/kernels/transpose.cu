@@ -2,6 +2,7 @@
 // share its tiles and stage. FP8 input may also feed column sums.
 #include "cuda/device/access.cuh"
 #include "cuda/device/block_results.cuh"
+#include "cuda/device/prefetch.cuh"
 #include "cuda/device/stage.cuh"
 
 namespace fuse8::cuda {
@@ -16,14 +17,12 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
   using Read = Reader<kSize, kAligned>;
   admit_successor();
   for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
+    send_ahead(params.start.prefetch, index, [&](std::uint32_t item) {
+      const Tile wanted = tile_at(params.grid, item, params.rows, params.cols);
+      prefetch_tile(params.x, kSize, wanted, wanted.cols);
+    });
     const Tile tile = tile_at(params.grid, index, params.rows, params.cols);
-    const char* patch = tile.patch_in(params.x, kSize);
-    if (index < params.start.early_blocks) {
-#pragma unroll
-      for (int r = 0; r < kPatchRows; ++r) {
-        prefetch_l2(patch + r * params.x.pitch, tile.count(r) > 0);
-      }
-    }
+    const char* patch = pinned(tile.patch_in(params.x, kSize));
     if (!await_predecessor(params.start.noop)) return false;
     typename Read::Raw raw[kPatchRows];
 #pragma unroll
