@@ -14,9 +14,10 @@ namespace fuse8::cuda::tuning {
 
 // How the blocks of a long grid send ahead. Much beyond 4 MB, the input leaves L2 again before its turn.
 struct Reach {
-  int kb = 0;  // Of input, from a block's own to what it sends for. None at 0.
-  int from_percent =
-      0;  // Of the first wave. Blocks before that start while the last kernel keeps memory busy.
+  // Of input, from a block's own to what it sends for; what two blocks share counts twice. None at 0.
+  int kb = 0;
+  // Of the first wave. Blocks before that start while the last kernel keeps memory busy.
+  int from_percent = 0;
 };
 
 // Norm rows, which wait for their statistics with nothing in flight: up to 0.06.

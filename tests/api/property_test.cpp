@@ -153,9 +153,12 @@ class OtherLaunchChoices {
     detail::set_knob("few_rows", 0);
     detail::set_knob("lead_kb", dice.pick({0, -1}));
     detail::set_knob("shared_kb", dice.pick({99, 163, -1}));
+    detail::set_knob("early_waves", dice.pick({0, -1}));
+    detail::set_knob("prefetch_from", 0);
+    detail::set_knob("prefetch_kb", dice.pick({32, 128}));
   }
   ~OtherLaunchChoices() {
-    for (const char* knob : {"two_pass_kb", "few_rows", "lead_kb", "shared_kb"}) detail::set_knob(knob, -1);
+    for (const std::string& knob : detail::knob_names()) detail::set_knob(knob, -1);
   }
   OtherLaunchChoices(const OtherLaunchChoices&) = delete;
   OtherLaunchChoices& operator=(const OtherLaunchChoices&) = delete;

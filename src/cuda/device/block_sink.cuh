@@ -143,8 +143,8 @@ class BlockSink {
     return target_.columnwise.data != nullptr && !numerics::is_mx(format_.scaling);
   }
 
-  // Where transposed lines do not start on sectors, each shares one with the tile below. L2 takes such a
-  // write faster if it has the cache line, which gains 0.03 to 0.07.
+  // Where their pitch is no multiple of a sector, transposed lines share one with the tile below. L2 takes
+  // such a write faster if it has the cache line, which gains 0.03 to 0.07.
   __device__ __forceinline__ void prefetch_seams() const {
     const Out& out = target_.columnwise;
     if (!kAligned || out.pitch % 32 == 0 || !transposed()) return;
