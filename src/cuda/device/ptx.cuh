@@ -183,7 +183,7 @@ __device__ __forceinline__ const char* pinned(const char* address) {
   return address;
 }
 
-// threadIdx.x, read anew each time, for the same reason.
+// threadIdx.x, read anew each time, so that nothing made from it is held in registers across a loop.
 __device__ __forceinline__ unsigned thread_x() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -196,11 +196,6 @@ __device__ __forceinline__ unsigned thread_x() {
 template <class T>
 __device__ __forceinline__ T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
-}
-
-template <int kLanes>
-__device__ __forceinline__ RowStats stats_from_lane(RowStats own, int lane) {
-  return {__shfl_sync(kAllLanes, own.mu, lane, kLanes), __shfl_sync(kAllLanes, own.rsigma, lane, kLanes)};
 }
 
 // In blocks of two dimensions too.

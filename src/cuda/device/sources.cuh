@@ -4,8 +4,9 @@
 //                     one that must see the whole patch first takes all its Fragments, and may change them;
 //   specialize(body)  calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside
 //                     the matrix. Run-time choices are made here, so that no branch comes between rows.
-// `kRegisters` is the size of a Fragment. `kCheap` says
-// that computing twice beats keeping the values. With `kHalves` at 2, a row is a VecPair.
+// `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values. With
+// `kHalves` at 2, a row is a VecPair. A source that is short of instruction slots may add `load_plainly(r)`,
+// which replaces `load` where `plain()` holds.
 #pragma once
 
 #include "cuda/device/tile.cuh"
@@ -33,6 +34,10 @@ class PatchReader {
                                       std::int64_t rewind = 0) const {
     const int count = r >= rows_ ? 0 : Access::kAligned ? kVec : cols_;
     return Access::load(dtype_, {patch_ + r * matrix_.pitch, count, matrix_.end, split, rewind}, policy);
+  }
+  // For an aligned patch that lies inside the matrix and is read for the last time.
+  __device__ __forceinline__ Raw load_plainly(int r) const {
+    return Access::load(dtype_, {patch_ + r * matrix_.pitch, kVec, matrix_.end}, streaming());
   }
   __device__ __forceinline__ Vec decode(const Raw& raw) const { return Access::decode(dtype_, raw); }
 
@@ -101,14 +106,17 @@ class NormalizedRows : public TileSource<Values, Access> {
         load_affine<Access::kAligned>(params_.weights, this->tile_.patch_col(), this->tile_.patch_cols());
   }
 
+  // Without `kCentered`, the mean must be 0.
+  template <bool kCentered = true>
   __device__ __forceinline__ Vec normalize(int r, const typename Base::Fragment& raw) const {
-    return normalize(r, this->x_.decode(raw));
+    return normalize<kCentered>(r, this->x_.decode(raw));
   }
+  template <bool kCentered = true>
   __device__ __forceinline__ Vec normalize(int r, const Vec& x) const {
-    const RowStats row = stats_from_lane<kLanesAcross>(stats_, r);
-    return make_vec([&](int k) {
-      return numerics::norm_output(x[k], row.mu, row.rsigma, affine_.g[k], affine_.beta[k]);
-    });
+    const float mu = kCentered ? __shfl_sync(kAllLanes, stats_.mu, r, kLanesAcross) : 0.0F;
+    const float rsigma = __shfl_sync(kAllLanes, stats_.rsigma, r, kLanesAcross);
+    return make_vec(
+        [&](int k) { return numerics::norm_output(x[k], mu, rsigma, affine_.g[k], affine_.beta[k]); });
   }
 
   const SourceParams& params_;

@@ -117,7 +117,10 @@ template <int N>
 __device__ __forceinline__ void drain_aligned(const Lines& lines) {
   const int line = patch_y() * kPatchRows;
 #pragma unroll 1
-  for (int offset = patch_x() * 4 * N; offset < lines.bytes(); offset += kLanesAcross * 4 * N) {
+  for (int first = 0; first < kTile * lines.size; first += kLanesAcross * 4 * N) {
+    // Bounded by the tile, so that for bytes the compiler sees no loop.
+    const int offset = first + patch_x() * 4 * N;
+    if (offset >= lines.bytes()) return;
     const char* const low = lines.stage + lines.place(line, offset);
     const char* const high = lines.stage + lines.place(line, offset + 8);
     char* to = lines.to(line) + offset;

@@ -31,6 +31,13 @@ struct Tile {
 
   __device__ __forceinline__ std::int64_t row0() const { return std::int64_t{y} * step; }
   __device__ __forceinline__ std::int64_t col0() const { return std::int64_t{x} * kTile; }
+
+  // Frees the registers of what follows from the tile's place, to be worked out again when next needed.
+  __device__ __forceinline__ void forget_origin() {
+    y = pinned(static_cast<int>(y));
+    x = pinned(static_cast<int>(x));
+  }
+
   __device__ __forceinline__ bool first() const { return (x | y) == 0; }
   __device__ __forceinline__ bool whole() const { return rows == kTile && cols == kTile; }
   __device__ __forceinline__ bool empty() const { return rows == 0 || cols == 0; }

@@ -63,6 +63,13 @@ class TileEngine {
 
   // The parts of `run`, for a kernel that has other work while the first loads are in flight.
   __device__ __forceinline__ void load(int first) {
+    if constexpr (requires { source_.plain(); }) {
+      if (source_.plain()) {
+#pragma unroll
+        for (int i = 0; i < kStep; ++i) raw_[i] = source_.load_plainly(first + i);
+        return;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kStep; ++i) raw_[i] = source_.load(first + i);
   }
@@ -126,7 +133,10 @@ class TileEngine {
     if constexpr (!kKeepsInput) {
 #pragma unroll
       for (int step = 0; step < kPatchRows; step += kStep) {
-        each_row(step, [&](int i, const Vec& x) { kept[step + i] = x; });
+        each_row(step, [&](int i, const Vec& x) {
+          kept[step + i] = x;
+          sink.measure(step + i, x);
+        });
         if (step + kStep < kPatchRows) load(step + kStep);
       }
     }
@@ -150,7 +160,7 @@ class TileEngine {
         sums.post();
       }
 #pragma unroll
-      for (int r = 0; r < kPatchRows; ++r) sink.measure(r, row(r));
+      for (int r = 0; r < kPatchRows && kKeepsInput; ++r) sink.measure(r, row(r));
     });
     sink.choose_scales();
     if (Source::kActivation && format_.intermediate == DType::BF16) round_all<DType::BF16>(kept);

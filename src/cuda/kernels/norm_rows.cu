@@ -112,7 +112,10 @@ class RowBlock {
         const int v = n % kVectors;
         if (kRows == 1 || n == first)
           affine = load(std::int64_t{piece.col(0)} + v * Shape::kStep, piece.count(v));
-        const RowStats row = kRows > 1 ? stats_from_lane<Shape::kLanes>(stats, n / kVectors) : stats;
+        const auto of_row = [&](float own) {
+          return kRows > 1 ? __shfl_sync(kAllLanes, own, n / kVectors, Shape::kLanes) : own;
+        };
+        const RowStats row{of_row(stats.mu), of_row(stats.rsigma)};
         auto raw = pieces_[n / kVectors].raw[v];
         if constexpr (kStaysPacked) forget_origin(raw);
         const Vec x = kStaysPacked ? Access::decode(in_.dtype, raw) : decoded_[n / kVectors][v];
@@ -151,10 +154,11 @@ class RowBlock {
   Vec decoded_[kPieces][kVectors];
 };
 
+// F32 rows spill at 64 registers, which costs them about 0.1.
 template <class Access, class Shape, int kRows, int kSpans>
-__global__ void __maxnreg__(kSpans > 1 || !Access::kAligned                   ? 80
-                            : Shape::kVectors == 3 && Access::kRegisters == 4 ? 56
-                                                                              : 64)
+__global__ void __maxnreg__(kSpans > 1 || Access::kRegisters > 4 ? 80
+                            : Shape::kVectors == 3               ? 56
+                                                                 : 64)
     norm_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();
   using Block = RowBlock<Access, Shape, kRows, kSpans>;

@@ -22,7 +22,15 @@ namespace {
 template <class Access>
 class PublishedRows : public NormalizedRows<Access> {
  public:
-  using NormalizedRows<Access>::NormalizedRows;
+  __device__ __forceinline__ PublishedRows(const NormTilesParams& params, const Tile& tile)
+      : NormalizedRows<Access>(params.tiles.source, params.tiles.target, tile), in_(params.stats) {}
+
+  __device__ __forceinline__ bool plain() const {
+    return Access::kAligned && this->tile_.whole() && !this->params_.read_again;
+  }
+  __device__ __forceinline__ typename Access::Raw load_plainly(int r) const {
+    return this->x_.load_plainly(r);
+  }
 
   // An early look, and the wait.
   __device__ __forceinline__ void peek() { bits_ = load_relaxed(this->params_.published + this->lane_row()); }
@@ -34,16 +42,26 @@ class PublishedRows : public NormalizedRows<Access> {
     this->load_weights();
     await();
     const bool inside = this->lane_row_in_tile() < this->tile_.rows;
-    this->stats_ = {__uint_as_float(inside ? static_cast<std::uint32_t>(bits_) : numerics::kNanBits),
-                    __uint_as_float(static_cast<std::uint32_t>(bits_ >> 32))};
+    this->stats_ = {__uint_as_float(static_cast<std::uint32_t>(bits_)),
+                    __uint_as_float(inside ? static_cast<std::uint32_t>(bits_ >> 32) : numerics::kNanBits)};
   }
 
   template <class Body>
   __device__ __forceinline__ void specialize(Body&& body) const {
-    body([&](int r, const typename Access::Raw& raw) { return this->normalize(r, raw); });
+    const auto as = [&](auto centered) {
+      body([&](int r, const typename Access::Raw& raw) {
+        return this->template normalize<decltype(centered)::value>(r, raw);
+      });
+    };
+    if constexpr (Access::kAligned) {
+      visit_centered(in_, as);
+    } else {
+      as(std::true_type{});
+    }
   }
 
  private:
+  const StatsParams& in_;
   std::uint64_t bits_;  // Of a RowStats.
 };
 
@@ -87,9 +105,9 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
     const bool has_tile = item >= params.lead;
     const std::uint32_t index = has_tile ? item - params.lead : 0;
     const std::uint32_t y = index / tiles.grid.across;
-    const Tile tile(y, index - y * tiles.grid.across.value,
-                    kSink == SinkKind::Block ? kTile : tiles.grid.step, tiles.target.rows, tiles.target.cols);
-    Source source(tiles.source, tiles.target, tile);
+    Tile tile(y, index - y * tiles.grid.across.value, kSink == SinkKind::Block ? kTile : tiles.grid.step,
+              tiles.target.rows, tiles.target.cols);
+    Source source(params, tile);
     Engine engine(source, tile, tiles.format, tiles.target);
     const bool loads_early = has_tile && !has_residual;
     if (loads_early) engine.load(0);
@@ -108,7 +126,11 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
       __syncwarp();
     }
     if (!loads_early) engine.load(0);
-    engine.finish(NoSums{}, fetch_item, &amax);
+    const auto meanwhile = [&] {
+      fetch_item();
+      if constexpr (kSink == SinkKind::Block) tile.forget_origin();
+    };
+    engine.finish(NoSums{}, meanwhile, &amax);
   }
   wait_for_copies();
   if (blockIdx.x == 0) Engine::write_header(tiles.format, tiles.target);
