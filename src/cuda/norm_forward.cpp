@@ -114,6 +114,7 @@ void launch_one_tile(const Choice& choice, const NormForward& args, const NormOp
   const Queue queue(args.x.device, context);
   NormTilesParams params = to_tiles(args, options, kTile);
   params.tiles.source.x = params.stats.x;  // It adds the residual itself.
+  params.tiles.source.streams = args.sum.present();
   const std::int64_t tiles = params.tiles.grid.down;
   params.tiles.start = queue.start({tiles, 2, kTile * input_row_bytes(args), tuning::kRowReach});
   queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z, choice.aligned), choice.aligned),
@@ -157,7 +158,7 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   const int per_sm = lookahead_blocks(choice.aligned && size_of(args.x.dtype) == 2);
   params.lead = static_cast<std::uint32_t>(std::min(
       std::max(least_lead, tuning::lead_bytes(args.x.cols, per_sm, sink_of(args.z)) / item_bytes), tiles));
-  params.tiles.source.read_again = grid.step != kTile;
+  params.tiles.source.streams = grid.step == kTile;
 
   const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);
   params.tiles.start = queue.start_all_early();

@@ -112,7 +112,7 @@ struct SourceParams {
   In grad;
   DType dtype;
   Activation f;
-  bool read_again;  // By another pass or another tile, so L2 should keep the input.
+  bool streams;  // The input leaves L2 first once it is read.
   Weights weights;
   const float* mu;
   const float* rsigma;
@@ -197,7 +197,7 @@ struct NormRowsParams {
   Weights weights;
   SinkFormat format;
   SinkTarget target;
-  bool read_again;
+  bool read_again;  // By a second pass, so L2 should keep the sum.
   Start start;
 };
 

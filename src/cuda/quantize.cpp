@@ -61,7 +61,10 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   TileGrid grid = to_grid(matrix, tile_step(out, input.dtype, could_be_aligned));
   grid.pair_halves = kTwoHalves && !both_halves;
   grid.backwards = out.scaling == Scaling::FromAmax;
-  inputs.read_again = !has_data(out) || grid.pair_halves || grid.step != kTile;
+  // A second pass makes way for what the first has left in L2, unless two tiles read the same place. In a
+  // single pass that would cost up to 0.09.
+  const bool second_pass = out.scaling == Scaling::FromAmax || std::is_same_v<SourceType, Normalized>;
+  inputs.streams = second_pass && has_data(out) && !grid.pair_halves && grid.step == kTile;
   const Variant variant{input.dtype, is_aligned, sink_of(out)};
   const int matrices = 1 + (inputs.grad.data != nullptr ? 1 : 0) + (inputs.b.data != nullptr ? 1 : 0);
   TileParams params{

@@ -16,7 +16,8 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .dtype = x.dtype,
         .grid = grid,
         .partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr,
-        .start = queue.start({tile_count_of(grid), 4, tile_bytes(x.dtype), tuning::kTransposeReach})};
+        .start =
+            queue.start({tile_count_of(grid), 4, tile_bytes(x.dtype), tuning::transpose_reach(x.dtype)})};
     const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
 
     Shape shape = tile_shape(tile_count_of(grid), size_of(x.dtype), true);

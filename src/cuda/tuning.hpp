@@ -18,19 +18,22 @@ struct Reach {
   int kb = 0;
   // Of the first wave. Blocks before that start while the last kernel keeps memory busy.
   int from_percent = 0;
+  // Of a wave: the blocks of a short grid that send for their own input instead.
+  int early_percent = 50;
 };
 
-// Norm rows, which wait for their statistics with nothing in flight: up to 0.06.
-inline constexpr Reach kRowReach{4096, 0};
-// Up to 0.06.
-inline constexpr Reach kTransposeReach{4096, 70};
+// Norm rows, which wait for their statistics with nothing in flight: up to 0.08.
+inline constexpr Reach kRowReach{3072, 0};
 
-// One input gains 0.01 to 0.08, and a block scaling of several, with two blocks on an SM, 0.02 to 0.06. The
-// rest have enough in flight or no instructions to spare, and would lose as much.
+// Up to 0.06, and a short grid gains 0.07 with fewer early blocks. F32 has enough in flight.
+inline Reach transpose_reach(DType dtype) { return {size_of(dtype) == 4 ? 0 : 2048, 70, 33}; }
+
+// One input gains 0.01 to 0.08, and a block scaling of several, with two blocks on an SM, 0.01 to 0.04. The
+// rest, F32 among them, have enough in flight or no instructions to spare, and would lose up to 0.2.
 inline Reach tile_reach(Variant variant, int inputs) {
-  if (!variant.aligned) return {};
-  if (inputs == 1) return {4096, 60};
-  return variant.sink == SinkKind::Block ? Reach{2560, 0} : Reach{};
+  if (!variant.aligned || size_of(variant.dtype) == 4) return {};
+  if (inputs == 1) return {3072, 60};
+  return variant.sink == SinkKind::Block ? Reach{2560, 0, 25} : Reach{};
 }
 
 // A second search for the tensor costs an aligned list more than it gains. An unaligned one gains 0.05.
@@ -46,7 +49,8 @@ struct Grid {
 inline Prefetch prefetch(const Grid& grid, int sm_count) {
   const std::int64_t wave = std::int64_t{grid.blocks_per_sm} * sm_count;
   // In a grid of a wave or two, the first blocks send for their own input instead, which gains up to 0.12.
-  if (grid.blocks <= tuned(Knob::EarlyWaves, 2) * wave) return {0, static_cast<std::uint32_t>(wave / 2), 0};
+  if (grid.blocks <= tuned(Knob::EarlyWaves, 2) * wave)
+    return {0, static_cast<std::uint32_t>(wave * grid.reach.early_percent / 100), 0};
   const std::int64_t ahead = tuned<std::int64_t>(Knob::PrefetchKb, grid.reach.kb) * 1024 / grid.block_bytes;
   const std::int64_t first = wave * tuned(Knob::PrefetchFrom, grid.reach.from_percent) / 100;
   if (ahead == 0 || first + ahead >= grid.blocks) return {};
@@ -64,9 +68,9 @@ inline int tile_step(std::int64_t rows, std::int64_t pitch, int size) {
   return overlap ? kTile - 32 / size : kTile;
 }
 
-// Shared memory that leaves room for three blocks on an SM. A long transpose of bytes gains 0.01 over six.
+// Shared memory that leaves room for four blocks on an SM. A long transpose of bytes gains 0.01 over six.
 inline int transpose_shared_bytes(std::int64_t tiles, int sm_count, bool has_sums) {
-  return !has_sums && tiles > 12 * std::int64_t{sm_count} ? 56 * 1024 : 0;
+  return !has_sums && tiles > 12 * std::int64_t{sm_count} ? 48 * 1024 : 0;
 }
 
 // ---- Norm forward

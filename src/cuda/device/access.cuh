@@ -29,8 +29,8 @@ struct AlignedReader {
   static __device__ __forceinline__ Raw load(const Place& at, CachePolicy policy) {
     if constexpr (kSize == 4) {
       // Each load uses half of every sector, so the second should find the rest in L1.
-      const Words<4> a = load_cached<4>(at.p, at.count > 0);
-      const Words<4> b = load_cached<4>(at.p + 16, at.count > 0);
+      const Words<4> a = load_cached(at.p, at.count > 0, policy);
+      const Words<4> b = load_cached(at.p + 16, at.count > 0, policy);
       return {a.w[0], a.w[1], a.w[2], a.w[3], b.w[0], b.w[1], b.w[2], b.w[3]};
     } else {
       return load_once<2 * kSize>(at.p, at.count > 0, policy);

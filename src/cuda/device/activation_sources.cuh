@@ -26,7 +26,7 @@ class ActivationSource {
                                               const Tile& tile)
       : params_(params),
         tile_(tile),
-        policy_(cache_policy(params.read_again)),
+        policy_(cache_policy(!params.streams)),
         left_(kTwoHalves ? static_cast<int>(max(min(target.cols / 2 - tile.patch_col(), std::int64_t{kVec}),
                                                 std::int64_t{0}))
                          : kVec),
@@ -140,7 +140,7 @@ class GateGradients {
   __device__ __forceinline__ GateGradients(const SourceParams& params, const SinkTarget& /*target*/,
                                            const Tile& tile)
       : f_(params.f),
-        policy_(cache_policy(params.read_again)),
+        policy_(cache_policy(!params.streams)),
         a_(tile, params.x, params.dtype, tile.patch_cols()),
         grad_(tile, params.grad, params.dtype, tile.patch_cols()),
         b_(tile, params.b, params.dtype, tile.patch_cols()) {}

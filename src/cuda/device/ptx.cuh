@@ -39,7 +39,7 @@ struct CachePolicy {
   std::uint64_t bits;
 };
 
-// What is touched once should leave L2 first, so that weights, partial sums and rows to be read again stay.
+// What is not kept leaves L2 first, so that weights, partial sums and rows to be read again stay.
 __device__ __forceinline__ CachePolicy cache_policy(bool keep) {
   std::uint64_t normal, first;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
@@ -48,7 +48,7 @@ __device__ __forceinline__ CachePolicy cache_policy(bool keep) {
 }
 __device__ __forceinline__ CachePolicy streaming() { return cache_policy(false); }
 
-// Streaming loads of 8 or 16 bytes that give zeros unless `wanted`. The predicate is inside the statement so
+// Loads of 8 or 16 bytes, past L1, that give zeros unless `wanted`. The predicate is inside the statement so
 // that no branch comes between a thread's loads.
 template <int N>
 __device__ __forceinline__ Words<N> load_once(const char* p, bool wanted, CachePolicy policy) {
@@ -86,6 +86,16 @@ __device__ __forceinline__ Words<N> load_cached(const char* p, bool wanted) {
                  : "+r"(v.w[0]), "+r"(v.w[1]), "+r"(v.w[2]), "+r"(v.w[3])
                  : "l"(p), "r"(int{wanted}));
   }
+  return v;
+}
+
+__device__ __forceinline__ Words<4> load_cached(const char* p, bool wanted, CachePolicy policy) {
+  Words<4> v{};
+  asm volatile(
+      "{ .reg .pred q; setp.ne.b32 q, %5, 0;\n"
+      "@q ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %6; }"
+      : "+r"(v.w[0]), "+r"(v.w[1]), "+r"(v.w[2]), "+r"(v.w[3])
+      : "l"(p), "r"(int{wanted}), "l"(policy.bits));
   return v;
 }
 

@@ -214,7 +214,7 @@ __device__ __forceinline__ void load_pieces(const StatsParams& params, Piece<Acc
                                             bool read_again) {
   const bool has_residual = params.residual.data != nullptr;
 #pragma unroll
-  for (auto& piece : pieces) piece.load(params, params.x, cache_policy(read_again && !has_residual));
+  for (auto& piece : pieces) piece.load(params, params.x, cache_policy(!has_residual));
   if (!has_residual) return;
   constexpr int kFitting = 16 / (Access::kRegisters * Shape::kVectors);
   constexpr int kAtOnce = kFitting < 1 ? 1 : kFitting;

@@ -62,11 +62,11 @@ class TileSource<Values, Access> {
   static constexpr int kHalves = 1;
   static constexpr int kRegisters = Access::kRegisters;
 
-  __device__ __forceinline__ TileSource(const In& x, DType dtype, bool read_again, const Tile& tile)
-      : x_(tile, x, dtype, tile.patch_cols()), tile_(tile), policy_(cache_policy(read_again)) {}
+  __device__ __forceinline__ TileSource(const In& x, DType dtype, bool streams, const Tile& tile)
+      : x_(tile, x, dtype, tile.patch_cols()), tile_(tile), policy_(cache_policy(!streams)) {}
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& /*target*/,
                                         const Tile& tile)
-      : TileSource(params.x, params.dtype, params.read_again, tile) {}
+      : TileSource(params.x, params.dtype, params.streams, tile) {}
 
   __device__ __forceinline__ Fragment load(int r) const { return x_.load(r, policy_); }
   __device__ __forceinline__ void prepare() {}

@@ -28,6 +28,7 @@ class TileEngine {
                                                                           : 2;
   // Between a block scaling's two passes, a thread keeps either its packed input or 64 floats.
   static constexpr bool kKeepsInput = Source::kCheap && Source::kRegisters <= 4;
+  static constexpr bool kHoldsWeights = !Source::kCheap && !Source::kActivation;
   // Without a branch between them, rows overlap. That pays only where instruction slots are short.
   static constexpr bool kCopyForEachFormat =
       kSink == SinkKind::Fp8 && Source::kAligned && requires(Source source) {
@@ -36,8 +37,9 @@ class TileEngine {
 
  public:
   // Blocks for each SM, which caps a thread at 128 or 80 registers. Even a few spilled ones cost 0.03.
-  static constexpr bool kRoomy =
-      kBlockwise ? !kKeepsInput : kSink == SinkKind::Floats && Source::kRegisters > 4;
+  static constexpr bool kRoomy = kBlockwise
+                                     ? !kKeepsInput
+                                     : Source::kRegisters > 4 && (kSink == SinkKind::Floats || kHoldsWeights);
   static constexpr int kBlocks = !Source::kAligned || Source::kHalves == 2 || kRoomy ? 2 : 3;
 
   __device__ __forceinline__ TileEngine(Source& source, const Tile& tile, const SinkFormat& format,

@@ -27,7 +27,7 @@ __device__ __forceinline__ Vec load_weight(const In& weight, std::int64_t col, i
   if constexpr (kSize == 2) {
     return unpack(kType, load_cached<4>(at.p, count > 0));
   } else {
-    return unpack(kType, AlignedReader<4>::load(at, {}));
+    return unpack(kType, AlignedReader<4>::load(at, cache_policy(true)));
   }
 }
 

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source
       const ListItem wanted = Source::kAligned ? item : item_at<kMayOverlap>(params, later);
       prefetch_tile(wanted.x, size_of(params.dtype), wanted.tile, wanted.tile.cols);
     });
-    Source source(item.x, params.dtype, item.tile.step != kTile, item.tile);
+    Source source(item.x, params.dtype, item.tile.step == kTile, item.tile);
     return TileEngine<Source, kSink>(source, item.tile, params.format, item.target)
         .run(params.start.noop, NoSums{});
   });

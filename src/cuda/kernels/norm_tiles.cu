@@ -26,7 +26,7 @@ class PublishedRows : public NormalizedRows<Access> {
       : NormalizedRows<Access>(params.tiles.source, params.tiles.target, tile), in_(params.stats) {}
 
   __device__ __forceinline__ bool plain() const {
-    return Access::kAligned && this->tile_.whole() && !this->params_.read_again;
+    return Access::kAligned && this->tile_.whole() && this->params_.streams;
   }
   __device__ __forceinline__ typename Access::Raw load_plainly(int r) const {
     return this->x_.load_plainly(r);

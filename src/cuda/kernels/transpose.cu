@@ -27,8 +27,7 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
     typename Read::Raw raw[kPatchRows];
 #pragma unroll
     for (int r = 0; r < kPatchRows; ++r)
-      raw[r] = Read::load({patch + r * params.x.pitch, tile.count(r), params.x.end},
-                          cache_policy(tile.step != kTile));
+      raw[r] = Read::load({patch + r * params.x.pitch, tile.count(r), params.x.end}, cache_policy(true));
 
     TileSums<> sums(kSize == 1 ? params.partials : nullptr);
     [[maybe_unused]] stage::ByteRows bytes;
