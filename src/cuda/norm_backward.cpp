@@ -89,24 +89,24 @@ void CudaEngine::norm(const NormPlan& plan, const NormBackward& args, const Norm
       std::min(std::int64_t{backward.sms}, max_backward_shares(rows, context.sm_budget)));
 
   const Queue queue(args.x.device, context);
-  NormBackwardParams params{.x = to_in(args.x),
-                            .dz = to_in(args.dz),
-                            .add = to_in(args.add),
-                            .dx = to_out(args.dx),
-                            .mu = static_cast<const float*>(args.mu.data),
-                            .rsigma = static_cast<const float*>(args.rsigma.data),
-                            .weights = to_weights(args.gamma, {}, options.gamma_mode),
-                            .rows = rows,
-                            .cols = static_cast<int>(args.x.cols),
-                            .inverse_cols = static_cast<float>(1.0 / static_cast<double>(args.x.cols)),
-                            .held = backward.team.held,
-                            .x_dtype = args.x.dtype,
-                            .dz_dtype = args.dz.dtype,
-                            .add_dtype = args.add.dtype,
-                            .streams = tuning::backward_streams(args.x.cols * size_of(args.x.dtype),
-                                                                args.mu.present(), args.add.present()),
-                            .sums_in_shared = launch.sums_in_shared,
-                            .noop = context.noop};
+  NormBackwardParams params{
+      .x = to_in(args.x),
+      .dz = to_in(args.dz),
+      .add = to_in(args.add),
+      .dx = to_out(args.dx),
+      .mu = static_cast<const float*>(args.mu.data),
+      .rsigma = static_cast<const float*>(args.rsigma.data),
+      .weights = to_weights(args.gamma, {}, options.gamma_mode),
+      .rows = rows,
+      .cols = static_cast<int>(args.x.cols),
+      .inverse_cols = static_cast<float>(1.0 / static_cast<double>(args.x.cols)),
+      .held = backward.team.held,
+      .x_dtype = args.x.dtype,
+      .dz_dtype = args.dz.dtype,
+      .add_dtype = args.add.dtype,
+      .streams = tuning::backward_streams(args.x.cols, args.x.dtype, args.mu.present(), args.add.present()),
+      .sums_in_shared = launch.sums_in_shared,
+      .noop = context.noop};
   ReduceParams sums{.accumulate = args.accumulate, .rows = blocks, .cols = args.x.cols, .noop = context.noop};
   for (const int which : {0, 1}) {
     const View& out = which == 0 ? args.dgamma : args.dbeta;

@@ -142,10 +142,10 @@ inline int backward_teams(int team_size) {
                     kStagedThreads / team_size);
 }
 
-// Whether the inputs are marked to leave L2 first. That costs narrow rows up to 0.06, but gains wide ones as
-// much, whose partial sums then stay there.
-inline bool backward_streams(std::int64_t row_bytes, bool centered, bool has_add) {
-  return tuned(Knob::BackwardStreams, row_bytes > (has_add ? 16 : centered ? 12 : 2) * 1024);
+// Whether the inputs are marked to leave L2 first. That costs narrow rows up to 0.09, but gains wide ones up
+// to 0.09, whose partial sums then stay there.
+inline bool backward_streams(std::int64_t cols, DType dtype, bool centered, bool has_add) {
+  return tuned(Knob::BackwardStreams, has_add ? centered && cols > 8192 : cols * size_of(dtype) > 12 * 1024);
 }
 
 // A last turn for a handful of blocks is slow, so use as few as need no more turns than all the SMs would.

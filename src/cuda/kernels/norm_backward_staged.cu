@@ -6,6 +6,7 @@
 //        read it from shared memory while the next one comes into L2, which beats a second place in shared
 //        memory. A warp reads back only what it copied itself, so that needs no barrier.
 // Order  Each block leaves one row of partial sums, and the reduction kernel adds them in a fixed order.
+#include "cuda/device/prefetch.cuh"
 #include "cuda/device/row_grad.cuh"
 #include "cuda/device/staged_run.cuh"
 
@@ -44,13 +45,13 @@ class StagedRows {
     return row + i * team_.per_block();
   }
 
-  __device__ __forceinline__ void prefetch(std::int64_t row) const {
-    each_run(row, [&](Matrix, int, const char* from, int count) {
-      const int bytes = min(count, Run::kCols) * size_of(kType);
-#pragma unroll
-      for (int offset = 0; offset < Run::kCols * size_of(kType); offset += 32 * kLanes) {
-        prefetch_l2(from + offset + 32 * Run::lane(), offset + 32 * Run::lane() < bytes);
-      }
+  // The matrices from `first` to `last`. A lane asks for one cache line.
+  __device__ __forceinline__ void prefetch(std::int64_t row, Matrix first, Matrix last = kAdd) const {
+    static_assert(Run::kCols * size_of(kType) <= kLanes * kCacheLine);
+    each_run(row, [&](Matrix which, int, const char* from, int count) {
+      const int offset = kCacheLine * Run::lane();
+      if (which >= first && which <= last)
+        prefetch_l2(from + offset, offset < min(count, Run::kCols) * size_of(kType));
     });
   }
 
@@ -125,6 +126,9 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   using Rows = StagedRows<kType, kStaging, kAligned, kTeams>;
   constexpr int kRows = Rows::kRows;
   constexpr int kVectors = Rows::kVectors;
+  // Sending for the next batch only once this one is here gains up to 0.06. 16-bit LayerNorm is short of
+  // instruction slots, so it uses the wait to send for x.
+  constexpr bool kSendsEarly = kCentered && kType != DType::F32;
   admit_successor();
   Team<kTeams> team;
   const int first_vector = team.col(0, kVectors) / kVec;
@@ -138,7 +142,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   const unsigned batch_rows = team.per_block() * kRows;
   const unsigned stride = gridDim.x * batch_rows;
   std::int64_t row = blockIdx.x * batch_rows + team.index;
-  rows.prefetch(row);
+  rows.prefetch(row, kX);
   if (!await_predecessor(params.noop)) return;
   rows.fetch(rows.batch(), row, kCentered);
   if (team.index == 0) {
@@ -158,9 +162,10 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
 #pragma unroll 1
   for (; row < params.rows + team.index; row += stride) {
     char* const batch = rows.batch();
-    rows.prefetch(row + stride);
+    if (kSendsEarly) rows.prefetch(row + stride, kX, kX);
     wait_for_copies();
     __syncwarp();
+    rows.prefetch(row + stride, kSendsEarly ? kDz : kX);
     RowStats stats[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) stats[i] = rows.read_stats(batch, i, kCentered);
