@@ -113,8 +113,8 @@ void launch_one_tile(const Choice& choice, const NormForward& args, const NormOp
                      const Context& context) {
   const Queue queue(args.x.device, context);
   NormTilesParams params = to_tiles(args, options, kTile);
-  params.tiles.source.x = params.stats.x;  // It adds the residual itself.
-  params.tiles.source.streams = args.sum.present();
+  params.tiles.source.x = params.stats.x;            // It adds the residual itself.
+  params.tiles.source.streams = args.sum.present();  // As in `load_pieces`.
   const std::int64_t tiles = params.tiles.grid.down;
   params.tiles.start = queue.start({tiles, 2, kTile * input_row_bytes(args), tuning::kRowReach});
   queue.launch(choice.tiles_kernel, tile_shape(tiles, staged_size(args.z, choice.aligned), choice.aligned),

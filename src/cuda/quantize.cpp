@@ -62,7 +62,7 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   grid.pair_halves = kTwoHalves && !both_halves;
   grid.backwards = out.scaling == Scaling::FromAmax;
   // A second pass makes way for what the first has left in L2, unless two tiles read the same place. In a
-  // single pass that would cost up to 0.09.
+  // single pass that would cost up to 0.1.
   const bool second_pass = out.scaling == Scaling::FromAmax || std::is_same_v<SourceType, Normalized>;
   inputs.streams = second_pass && has_data(out) && !grid.pair_halves && grid.step == kTile;
   const Variant variant{input.dtype, is_aligned, sink_of(out)};

@@ -12,7 +12,7 @@ namespace fuse8::cuda::tuning {
 
 // ---- Prefetches (device/prefetch.cuh)
 
-// How the blocks of a long grid send ahead. Much beyond 4 MB, the input leaves L2 again before its turn.
+// How the blocks of a long grid send ahead. Much beyond 3 MB, the input leaves L2 again before its turn.
 struct Reach {
   // Of input, from a block's own to what it sends for; what two blocks share counts twice. None at 0.
   int kb = 0;

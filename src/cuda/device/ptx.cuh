@@ -89,6 +89,7 @@ __device__ __forceinline__ Words<N> load_cached(const char* p, bool wanted) {
   return v;
 }
 
+// With a policy, which takes two registers.
 __device__ __forceinline__ Words<4> load_cached(const char* p, bool wanted, CachePolicy policy) {
   Words<4> v{};
   asm volatile(

@@ -208,7 +208,8 @@ class Piece {
   int left_;  // Elements from `col_` to the end of the row.
 };
 
-// Loads the pieces, all in flight together, and adds the residual if there is one.
+// Loads the pieces, all in flight together, and adds the residual if there is one. Both terms then leave L2
+// first, since only their sum can be wanted again.
 template <class Access, class Shape, int N>
 __device__ __forceinline__ void load_pieces(const StatsParams& params, Piece<Access, Shape> (&pieces)[N],
                                             bool read_again) {

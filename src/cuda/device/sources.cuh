@@ -6,7 +6,8 @@
 //                     the matrix. Run-time choices are made here, so that no branch comes between rows.
 // `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values. With
 // `kHalves` at 2, a row is a VecPair. A source that is short of instruction slots may add `load_plainly(r)`,
-// which replaces `load` where `plain()` holds.
+// which replaces `load` where `plain()` holds. One that keeps gamma and beta in registers adds
+// `kHoldsWeights`.
 #pragma once
 
 #include "cuda/device/tile.cuh"
@@ -88,6 +89,7 @@ class NormalizedRows : public TileSource<Values, Access> {
 
  public:
   static constexpr bool kCheap = false;
+  static constexpr bool kHoldsWeights = true;
 
   __device__ __forceinline__ NormalizedRows(const SourceParams& params, const SinkTarget& target,
                                             const Tile& tile)

@@ -28,7 +28,7 @@ class TileEngine {
                                                                           : 2;
   // Between a block scaling's two passes, a thread keeps either its packed input or 64 floats.
   static constexpr bool kKeepsInput = Source::kCheap && Source::kRegisters <= 4;
-  static constexpr bool kHoldsWeights = !Source::kCheap && !Source::kActivation;
+  static constexpr bool kHoldsWeights = requires { requires Source::kHoldsWeights; };
   // Without a branch between them, rows overlap. That pays only where instruction slots are short.
   static constexpr bool kCopyForEachFormat =
       kSink == SinkKind::Fp8 && Source::kAligned && requires(Source source) {

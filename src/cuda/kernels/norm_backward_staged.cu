@@ -126,7 +126,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   using Rows = StagedRows<kType, kStaging, kAligned, kTeams>;
   constexpr int kRows = Rows::kRows;
   constexpr int kVectors = Rows::kVectors;
-  // Sending for the next batch only once this one is here gains up to 0.06. 16-bit LayerNorm is short of
+  // Sending for the next batch only once this one is here gains up to 0.08. 16-bit LayerNorm is short of
   // instruction slots, so it uses the wait to send for x.
   constexpr bool kSendsEarly = kCentered && kType != DType::F32;
   admit_successor();
