@@ -1,5 +1,7 @@
 """The Markdown tables of the performance page."""
 
+from collections.abc import Callable
+
 from results import (
     HEADLINE,
     OWN,
@@ -9,6 +11,7 @@ from results import (
     SHAPE_CLASSES,
     Cell,
     Run,
+    Shape,
     mean_of,
     score_of,
     scores_of,
@@ -16,6 +19,8 @@ from results import (
 )
 
 Row = list[str]
+
+_LETTERS = {"cudnn": "c", "eager": "e", "compile": "t", "liger": "l"}
 
 
 def markdown(header: Row, rows: list[Row]) -> str:
@@ -38,26 +43,31 @@ def _mean(cells: list[Cell]) -> str:
     return _number(mean_of(scores_of(cells)), 3)
 
 
+def _by_case_and_shape(cells: list[Cell], text: Callable[[Cell], str]) -> str:
+    texts = {(cell["case"], shape_of(cell)): text(cell) for cell in cells}
+    shapes = list(dict.fromkeys(shape for _, shape in texts))
+    rows = [
+        [f"`{case}`", *(texts.get((case, shape), "") for shape in shapes)]
+        for case in dict.fromkeys(case for case, _ in texts)
+    ]
+    return markdown(["Case", *map(str, shapes)], rows)
+
+
 def scores_table(run: Run) -> str:
     """fuse8's scores by case and shape, then their geometric means by class of shape."""
-    cells = {(cell["case"], shape_of(cell)): cell for cell in run.select(OWN)}
-    shapes = list(dict.fromkeys(shape for _, shape in cells))
-    scores = [
-        [f"`{case}`", *(_text(cells.get((case, shape))) for shape in shapes)]
-        for case in dict.fromkeys(case for case, _ in cells)
-    ]
+    cells = run.select(OWN)
     means = [
         [f"{group.capitalize()} cases"]
         + [
             _mean([cell for cell in run.select(OWN, group) if shape_of(cell) in members])
             for members in SHAPE_CLASSES.values()
         ]
-        for group in dict.fromkeys(cell["group"] for cell in cells.values())
+        for group in dict.fromkeys(cell["group"] for cell in cells)
     ]
     return "\n\n".join(
         [
             f"{run.describe()}.",
-            markdown(["Case", *map(str, shapes)], scores),
+            _by_case_and_shape(cells, _text),
             markdown(["Geometric mean", *(name.capitalize() for name in SHAPE_CLASSES)], means),
         ]
     )
@@ -69,8 +79,25 @@ def _peer_mean_row(title: str, served: list[Cell], scores: list[float], own: lis
     return [title, str(len(served)), _number(mean_of(scores), 3), _mean(same)]
 
 
+def _best_peers(run: Run) -> str:
+    best: dict[tuple[str, Shape], tuple[float, str]] = {}
+    for provider, letter in _LETTERS.items():
+        for cell in run.select(provider, "core"):
+            if score := score_of(cell):
+                key = (cell["case"], shape_of(cell))
+                best[key] = max(best.get(key, (0.0, "")), (score, letter))
+
+    def text(own: Cell) -> str:
+        score, letter = best.get((own["case"], shape_of(own)), (None, ""))
+        return f"{_number(score)}{letter} / {_number(own.get(QUOTED_SCORE))}"
+
+    letters = ", ".join(f"{letter} {PROVIDER_TITLES[provider]}" for provider, letter in _LETTERS.items())
+    legend = f"For every shape, the best peer of this run ({letters}), then TransformerEngine's quoted score:"
+    return f"{legend}\n\n{_by_case_and_shape(run.select(OWN, 'core'), text)}"
+
+
 def peers_table(run: Run) -> str:
-    """Every provider at the headline shape, then each peer's mean over the regular cells it serves."""
+    """Every provider at the headline shape, each peer's mean where it serves, and each cell's best peer."""
     quoted_title = "TransformerEngine (quoted)"
     columns = {provider: run.by_case(provider, HEADLINE) for provider in run.providers()}
     scores = [
@@ -106,5 +133,6 @@ def peers_table(run: Run) -> str:
             markdown(["Case", *(PROVIDER_TITLES[provider] for provider in columns), quoted_title], scores),
             " ".join([legend, *notes]),
             markdown(["Peer", "Regular cells served", "Geometric mean", "fuse8 on the same cells"], means),
+            _best_peers(run),
         ]
     )

@@ -73,6 +73,13 @@ def test_a_peer_is_compared_on_the_regular_cells_it_serves(run: Run) -> None:
     assert "| TransformerEngine (quoted) | 2 | 0.500 | 0.900 |" in table
 
 
+def test_each_cell_names_its_best_correct_peer(run: Run) -> None:
+    run.put(peer_cell(run.cells[1], "liger", Outcome("passed", time_us=50)))
+    table = peers_table(run)
+    assert "| `ln_fwd` | 0.10e / 0.50 | 0.80l / 0.50 |" in table
+    assert "| `cast_t` |  | – / 0.50 |" in table
+
+
 @pytest.mark.parametrize("page", ["", PAGE + PAGE, "<!-- scores:end --><!-- scores:begin -->"])
 def test_splice_needs_one_pair_of_markers(page: str) -> None:
     with pytest.raises(InputError):

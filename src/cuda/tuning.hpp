@@ -30,6 +30,7 @@ inline Reach transpose_reach(DType dtype) { return {size_of(dtype) == 4 ? 0 : 20
 
 // One input gains 0.01 to 0.08, and a block scaling of several, with two blocks on an SM, 0.01 to 0.04. The
 // rest, F32 among them, have enough in flight or no instructions to spare, and would lose up to 0.2.
+// With several inputs, half as many early blocks gain a short grid 0.03.
 inline Reach tile_reach(Variant variant, int inputs) {
   if (!variant.aligned || size_of(variant.dtype) == 4) return {};
   if (inputs == 1) return {3072, 60};
@@ -143,7 +144,7 @@ inline int backward_teams(int team_size) {
 }
 
 // Whether the inputs are marked to leave L2 first. That costs narrow rows up to 0.09, but gains wide ones up
-// to 0.09, whose partial sums then stay there.
+// to 0.09, whose partial sums then stay there. With `add`, RMSNorm loses at nearly every width.
 inline bool backward_streams(std::int64_t cols, DType dtype, bool centered, bool has_add) {
   return tuned(Knob::BackwardStreams, has_add ? centered && cols > 8192 : cols * size_of(dtype) > 12 * 1024);
 }
