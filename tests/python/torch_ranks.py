@@ -1,26 +1,34 @@
 """One rank of test_distributed.py: `torch_ranks.py BACKEND SIZE RANK FOLDER`."""
 
+import contextlib
 import copy
 import dataclasses
 import datetime
 import functools
 import json
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+import torch.distributed.checkpoint as dcp
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch_support import assert_same, two_blocks, usable
+from torch_cases import Subject, scale_weights
+from torch_support import assert_same, chains, two_blocks, usable
 
 import fuse8.torch as f8
-from fuse8 import _core
 
 
 def reduced_recipe(device):
@@ -40,6 +48,8 @@ def shard(model, parts, device):
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     for part in (*parts, model):
         fully_shard(part, mesh=mesh)
+        # Asked for an average, PyTorch 2.8's gloo gives the sum.
+        part.set_force_sum_reduction_for_comms(device == "cpu")
     return model
 
 
@@ -83,9 +93,8 @@ def llama_under_fsdp2(device):
         return m(inputs_embeds=x[None], use_cache=False).logits.square().mean()
 
     compare_with_one_process(model, model, single, loss, device)
-    with mock.patch.object(_core, "quantize_many", wraps=_core.quantize_many) as joined:
-        loss(model, batch(0, 0, device)).backward()
-    assert joined.call_count == 8  # q, k and v, then gate and up, in two blocks and two directions.
+    block = ["norm linear*3", "linear", "norm linear*2 activation linear"]
+    assert chains(lambda: loss(model, batch(0, 0, device))) == [*block, *block, "norm"]
 
 
 def one_collective_for_each_step(device):
@@ -128,11 +137,80 @@ def distributed_checkpoint(device):
     assert_same(whole(loaded.state_dict()), whole(saved.state_dict()))
 
 
+def broadcast_from_rank0(device):
+    saved = two_blocks(usable("delayed", device), device)
+    saved(batch(0, 0, device)).sum().backward()
+    state = {key: t.cpu() for key, t in saved.state_dict().items()}
+    assert (state["1.fp8_scale"] != 1).all()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for recipe in (usable("delayed", device), reduced_recipe(device)):
+        loaded = two_blocks(recipe, device)
+        shard(loaded, list(loaded), device)
+        set_model_state_dict(loaded, dict(state) if dist.get_rank() == 0 else {}, options=options)
+        assert_on_every_rank(assert_same, whole(loaded.state_dict()), state)
+
+
+def assert_on_every_rank(check, *arguments):
+    """A rank that failed alone would leave the others waiting in the next collective."""
+    failures, failure = [None] * dist.get_world_size(), None
+    try:
+        check(*arguments)
+    except AssertionError:
+        failure = traceback.format_exc()
+    dist.all_gather_object(failures, failure)
+    assert not any(failures), "\n".join(filter(None, failures))
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        folders = [own]
+        dist.broadcast_object_list(folders)
+        yield folders[0]
+        dist.barrier()
+
+
+def plain_distributed_checkpoint(device):
+    plain = torch.nn.Sequential(torch.nn.LayerNorm(32), torch.nn.Linear(32, 32)).to(device)
+    model, x = f8.convert(copy.deepcopy(plain), usable("delayed", device)), batch(0, 0, device)
+    shard(model, [], device)(x).sum().backward()
+    scale_weights(plain, 4)
+    with shared_folder() as folder:
+        dcp.save(plain.state_dict(), checkpoint_id=folder)
+        state = f8.plain_state_dict(get_model_state_dict(model))
+        dcp.load(state, checkpoint_id=folder)
+    set_model_state_dict(model, state, options=StateDictOptions(strict=False))
+    assert_same(whole(f8.plain_state_dict(model.state_dict())), dict(plain.state_dict()))
+    assert_same(model(x), f8.convert(plain, usable("current", device))(x))
+
+
+def local_scales_through_a_distributed_checkpoint(device):
+    """It keeps one rank's scales, which fit no other rank's data."""
+    subject, size = Subject("Linear", usable("delayed", device), device), 2.0 ** (16 * dist.get_rank())
+    saved, loaded = subject.fresh(), subject.fresh()
+    saved(subject.batch(size)).backward(subject.batch(size))
+    with shared_folder() as folder:
+        dcp.save(get_model_state_dict(saved), checkpoint_id=folder)
+        state = get_model_state_dict(loaded)
+        dcp.load(state, checkpoint_id=folder)
+    set_model_state_dict(loaded, state)
+    assert_on_every_rank(subject.assert_trains_near, loaded, size, size)
+
+
+def a_gradient_that_is_still_in_flight(device):
+    model, x = two_blocks(usable("current", device), device), batch(0, 0, device).requires_grad_()
+    dy = batch(1, dist.get_rank(), device)
+    in_flight = collectives.all_reduce(dy, "sum", dist.group.WORLD)
+    (dx,) = torch.autograd.grad(model(x), x, in_flight)
+    dist.all_reduce(dy)
+    assert_same(dx + 0, torch.autograd.grad(model(x), x, dy)[0])
+
+
 CASES = {
     **{
         f"{wrapper}_{name}": functools.partial(training, wrapper, name)
         for wrapper in ("ddp", "fsdp2")
-        for name in ("current", "delayed", "block")
+        for name in ("current", "delayed", "speculative", "block")
     },
     **{
         case.__name__: case
@@ -142,6 +220,10 @@ CASES = {
             ranks_run_different_layers,
             ddp_leaves_local_scales_alone,
             distributed_checkpoint,
+            broadcast_from_rank0,
+            plain_distributed_checkpoint,
+            local_scales_through_a_distributed_checkpoint,
+            a_gradient_that_is_still_in_flight,
         )
     },
 }
