@@ -19,7 +19,9 @@ BF16 = Contender("BF16")
 BF16_COMPILED = Contender("BF16", compiled=True)
 TORCHAO = Contender("torchao", "float8", compiled=True)
 OWN_NORM = Contender("fuse8")
-OWN_EAGER = tuple(Contender("fuse8", recipe) for recipe in ("current", "delayed", "block"))
+OWN_EAGER = tuple(Contender("fuse8", recipe) for recipe in ("speculative", "current", "delayed", "block"))
+# That of `convert`, and that of the layers.
+OWN_DEFAULTS = OWN_EAGER[:2]
 OWN_COMPILED = tuple(replace(contender, compiled=True) for contender in OWN_EAGER)
 
 
@@ -72,6 +74,10 @@ def _both_ways(*contenders: Contender) -> tuple[Contender, ...]:
     return *contenders, *(replace(contender, one_thread=True) for contender in contenders)
 
 
+def _each_default(factor: float) -> tuple[Target, ...]:
+    return tuple(Target((contender,), BF16, factor) for contender in OWN_DEFAULTS)
+
+
 _EAGER = (BF16, *OWN_EAGER)
 _WITH_COMPILED = (BF16, BF16_COMPILED, TORCHAO, *OWN_EAGER)
 _MLP_TARGETS = (
@@ -86,15 +92,9 @@ COMPARISONS = {
     for comparison in (
         Comparison("mlp_gelu", "mlp", _WITH_COMPILED, _MLP_TARGETS, ffn=16384),
         Comparison("mlp_swiglu", "mlp", _WITH_COMPILED, _MLP_TARGETS, gated=True),
-        Comparison(
-            "mlp_small",
-            "mlp",
-            _both_ways(*_EAGER),
-            (Target(OWN_EAGER, BF16, 1.15),),
-            2,
-            hidden=2048,
-            ffn=8192,
-        ),
+        Comparison("mlp_small", "mlp", _EAGER, _each_default(1.3), 2, hidden=2048, ffn=8192),
+        # So small that the host's time is the step's.
+        Comparison("mlp_host", "mlp", _EAGER, _each_default(1), 1, 256, hidden=512, ffn=2048),
         Comparison("layer_norm", "norm", _both_ways(BF16, OWN_NORM), (Target((OWN_NORM,), BF16, 1.4),)),
         Comparison("llama", "llama", (*_WITH_COMPILED, *OWN_COMPILED), _LLAMA_TARGETS),
         Comparison("llama_lm", "llama_lm", _EAGER),

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import fuse8.torch as f8
 
-RECIPES = ("bf16", "current", "delayed", "block")
+RECIPES = ("bf16", "speculative", "current", "delayed", "block")
 BYTE_VALUES = 256
 HEAD_SIZE = 64
 HOLD_OUT_EVERY = 20

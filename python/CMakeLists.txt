@@ -4,7 +4,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN fuse8 NOMINSIZE extension/module.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN fuse8 NOMINSIZE
+  extension/call.cpp extension/chain.cpp extension/module.cpp extension/operations.cpp extension/scope.cpp)
+# src/ is there for plan/inspect.hpp alone.
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE fuse8)
 target_compile_definitions(_core PRIVATE FUSE8_VERSION="${PROJECT_VERSION}")
 

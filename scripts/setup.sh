@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 readonly frontend_version=1.25.0
 readonly frontend_dir=build/deps/cudnn-frontend
 readonly venv=build/deps/venv
-readonly python_packages=('torch==2.11.*' 'transformers>=5,<6' peft accelerate nanobind build pytest matplotlib tqdm
+readonly python_packages=('torch==2.11.*' 'transformers==5.17.*' peft accelerate nanobind build pytest matplotlib tqdm
   ruff==0.17.8 mypy==2.5.0)
 missing=()
 packages=()

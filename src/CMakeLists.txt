@@ -19,7 +19,7 @@ target_compile_options(fuse8_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr;-Xcompiler=-fvisibility=hidden>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 
-file(GLOB sources CONFIGURE_DEPENDS ops/*.cpp plan/*.cpp cpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS chain/*.cpp chain/steps/*.cpp ops/*.cpp plan/*.cpp cpu/*.cpp)
 add_library(fuse8 SHARED ${sources})
 add_library(fuse8::fuse8 ALIAS fuse8)
 target_include_directories(fuse8 PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -28,6 +28,7 @@ target_link_libraries(fuse8 PRIVATE fuse8_internal OpenMP::OpenMP_CXX Threads::T
 set_property(SOURCE ops/system.cpp PROPERTY COMPILE_DEFINITIONS FUSE8_VERSION="${PROJECT_VERSION}")
 # Keeps the static CUDA runtime and the standard library's templates out of the dynamic symbol table.
 target_link_options(fuse8 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_property(TARGET fuse8 PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 function(fuse8_add_instruction_set name)
   add_library(fuse8_cpu_${name} OBJECT cpu/isa/kernels.cpp)
@@ -48,6 +49,15 @@ if(FUSE8_WITH_CUDA)
   list(FILTER sources EXCLUDE REGEX "absent\\.cpp$")
   target_sources(fuse8 PRIVATE ${sources})
   target_link_libraries(fuse8 PRIVATE CUDA::cudart_static)
+  # Only its header is needed here: the library is loaded on first use.
+  find_path(FUSE8_CUBLASLT_INCLUDE cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(FUSE8_CUBLASLT_INCLUDE)
+    target_sources(fuse8 PRIVATE cublaslt/gemm.cpp cublaslt/library.cpp)
+    target_include_directories(fuse8 SYSTEM PRIVATE ${FUSE8_CUBLASLT_INCLUDE})
+  else()
+    message(WARNING "fuse8: cublasLt.h was not found, so chains with a linear step will run on the CPU alone")
+    target_sources(fuse8 PRIVATE cublaslt/absent.cpp)
+  endif()
 
   # One file of each family of kernels, for the oldest and the newest GPUs: a quick check that they compile.
   list(FILTER sources INCLUDE REGEX "\\.cu$")

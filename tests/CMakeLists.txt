@@ -14,6 +14,7 @@ target_link_libraries(fuse8_test_draws PUBLIC GTest::gtest)
 
 add_executable(fuse8_tests
   api/harness/arena.cpp
+  api/harness/chains.cpp
   api/harness/expected.cpp
   api/harness/matrix.cpp
   api/harness/norms.cpp
@@ -27,6 +28,8 @@ add_executable(fuse8_tests
   api/harness/transposes.cpp
   api/accuracy_test.cpp
   api/backend_test.cpp
+  api/chain_refusal_test.cpp
+  api/chain_test.cpp
   api/context_test.cpp
   api/field_test.cpp
   api/kernels_test.cpp

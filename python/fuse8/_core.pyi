@@ -1,77 +1,136 @@
-"""The C++ API on plain integers. Enumerations go by their values in include/fuse8/; address 0 is null.
+"""The C++ API on PyTorch's tensors, which it reads by their attributes. Enumerations go by their values.
 
 `ArgumentError` arrives as `ValueError`, `UnsupportedError` as `NotImplementedError` and `DeviceError` as
-`RuntimeError`.
+`RuntimeError`. Every call runs on its first tensor's device, in the current stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import TracebackType
 from typing import Any, TypeAlias
 
-# Address, dtype, rows, columns, row stride in elements.
-View: TypeAlias = tuple[int, int, int, int, int] | None
-# Address, rows, columns.
-Scales: TypeAlias = tuple[int, int, int] | None
-# Device (-1 for the CPU), stream, workspace address, workspace bytes.
-Context: TypeAlias = tuple[int, int, int, int]
-# The fields of `fuse8::Output` in order, with the rule as power_of_two and amax_epsilon.
-Output: TypeAlias = tuple[View, View, int, int, int, Scales, Scales, bool, float, bool]
-# The index of an alternative of `fuse8::Source`, and then its fields in order.
-Source: TypeAlias = tuple[Any, ...]
-# Kind, epsilon, gamma mode.
-NormOptions: TypeAlias = tuple[int, float, int]
+import torch
+from torch import Tensor
+
+from fuse8.torch import Cast, Quantized, Recipe
+
+_Optional: TypeAlias = Tensor | None
+_Values: TypeAlias = Tensor | Quantized
+# The fields of `fuse8::LinearState`: two addresses, of which 0 is null, and the weight cache.
+LinearState: TypeAlias = tuple[int, int, Tensor | None]
+_Switches: TypeAlias = Sequence[Callable[[], object]]
 
 version: str
 
-def compiled_architectures() -> str: ...
 def can_run_on(device: int) -> bool: ...
-def scale_shape(scaling: int, direction: int, rows: int, cols: int) -> tuple[int, int]: ...
+def bind(
+    dtypes: tuple[torch.dtype, ...],  # In the order of `fuse8::DType`.
+    readable: Callable[[Tensor, int, int], Tensor],  # As a matrix of those extents whose rows are runs.
+    new_bytes: Callable[[Tensor, int], Tensor],
+    current_stream: Callable[[int], int],
+) -> None: ...
+def spare_floats(device: int) -> tuple[int, int]:
+    """The address and the number of floats that are static memory of a device. The CPU is -1."""
 
-# These depend on no device and no dtype.
-def dbias_workspace_size(rows: int, cols: int) -> int: ...
-def norm_forward_workspace_size(rows: int, cols: int) -> int: ...
-def norm_backward_workspace_size(rows: int, cols: int) -> int: ...
-def quantize(source: Source, out: Output, dbias: View, context: Context) -> None: ...
-def quantize_many(inputs: Sequence[View], outputs: Sequence[Output], context: Context) -> None: ...
-def dequantize(stored: Output, out: View, context: Context) -> None: ...
+class ChainTensor:
+    name: str
+    rows: int
+    cols: int
+    has_grad: bool
+    read_by_backward: bool
+    step: int
+
+class Chain:
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        steps: Sequence[Sequence[Any]],
+        recipe: Recipe,
+        dtype: torch.dtype,
+        input_dtype: torch.dtype,
+        frozen: Sequence[int],
+    ) -> None: ...
+    def inputs(self) -> list[ChainTensor]: ...
+    def outputs(self) -> list[ChainTensor]: ...
+    def saved_size(self, tokens: int) -> int: ...
+    def weight_cache_size(self, linear: int) -> int: ...
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        saved: Tensor,
+        states: Sequence[LinearState],
+    ) -> None: ...
+    def backward(
+        self,
+        inputs: Sequence[_Optional],
+        outputs: Sequence[_Optional],
+        saved: Tensor,
+        states: Sequence[LinearState],
+        output_grads: Sequence[Tensor],
+        input_grads: Sequence[_Optional],
+    ) -> None: ...
+
+class Scope:
+    """`prepare` gives the calls that switch on, those that switch off, and one to learn if all went well."""
+
+    _prepare: Callable[[], tuple[_Switches, _Switches, Callable[[bool], None]]]
+    def __init__(
+        self, prepare: Callable[[], tuple[_Switches, _Switches, Callable[[bool], None]]]
+    ) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None: ...
+
+def quantize(
+    x: Tensor,
+    activation: int | None,
+    b: _Optional,
+    grad: _Optional,
+    out: _Values,
+    cast: Cast | None,
+    dbias: _Optional,
+) -> None: ...
+def quantize_many(xs: Sequence[Tensor], outs: Sequence[_Values], casts: Sequence[Cast]) -> None: ...
+def dequantize(stored: Quantized, out: Tensor) -> None: ...
 def norm_forward(
-    x: View,
-    gamma: View,
-    beta: View,
-    z: Output,
-    mu: View,
-    rsigma: View,
-    residual: View,
-    sum: View,
-    options: NormOptions,
-    context: Context,
+    x: Tensor,
+    gamma: Tensor,
+    beta: _Optional,
+    out: _Values,
+    cast: Cast | None,
+    mu: _Optional,
+    rsigma: Tensor,
+    residual: _Optional,
+    sum: _Optional,
+    eps: float,
+    zero_centered: bool,
 ) -> None: ...
 def norm_backward(
-    dz: View,
-    x: View,
-    mu: View,
-    rsigma: View,
-    gamma: View,
-    add: View,
-    dx: View,
-    dgamma: View,
-    dbeta: View,
-    options: NormOptions,
-    context: Context,
+    dz: Tensor,
+    x: Tensor,
+    mu: _Optional,
+    rsigma: Tensor,
+    gamma: Tensor,
+    add: _Optional,
+    dx: Tensor,
+    dgamma: Tensor,
+    dbeta: _Optional,
+    zero_centered: bool,
 ) -> None: ...
-def transpose(x: View, out: View, context: Context) -> None: ...
-def transpose_dbias(x: View, scale_inv: int, out: View, dbias: View, context: Context) -> None: ...
-def swap_first_dims(x: View, first: int, second: int, out: View, context: Context) -> None: ...
-def compute_amax(source: Source, amax: int, context: Context) -> None: ...
+def transpose(x: Tensor, out: Tensor, scale_inv: _Optional, dbias: _Optional) -> None: ...
+def swap_first_dims(x: Tensor, first: int, second: int, out: Tensor) -> None: ...
+def compute_amax(x: Tensor, amax: Tensor) -> None: ...
 def compute_scale(
-    amax: View, scale: View, fp8: int, power_of_two: bool, amax_epsilon: float, context: Context
+    amax: Tensor, scale: Tensor, fp8: torch.dtype, power_of_two: bool, floor: float
 ) -> None: ...
 def update_delayed_scales(
-    history: View,
-    scale: View,
-    new_history: View,
-    new_scale: View,
-    fp8: int,
+    history: Tensor,
+    scale: Tensor,
+    new_history: Tensor,
+    new_scale: Tensor,
+    fp8: torch.dtype,
     choice: int,
     margin: float,
-    context: Context,
 ) -> None: ...

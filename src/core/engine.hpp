@@ -21,15 +21,18 @@ class NormPlan {
   virtual ~NormPlan() = default;
 };
 
+// Whether work is expected to run. An `Unlikely` launch is shaped to cost little when its noop flag is set.
+enum class Odds : std::uint8_t { Likely, Unlikely };
+
 class Engine {
  public:
   virtual ~Engine() = default;
 
   // `dbias.out` may be absent, here and in `transpose`.
   virtual void quantize(const Source& source, const Output& out, const ColumnSums& dbias,
-                        const Context& context) const = 0;
+                        const Context& context, Odds odds) const = 0;
   virtual void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                             const Context& context) const = 0;
+                             const Context& context, Odds odds) const = 0;
   virtual void transpose(const ConstView& x, const float* scale_inv, const View& out, const ColumnSums& dbias,
                          const Context& context) const = 0;
   virtual void swap_first_dims(const ConstView& x, std::int64_t first, std::int64_t second, const View& out,

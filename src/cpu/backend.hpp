@@ -1,11 +1,13 @@
 // The CPU back end.
 #pragma once
 
+#include "core/chain_engine.hpp"
 #include "core/engine.hpp"
 
 namespace fuse8::cpu {
 
 const Engine& engine();
+const ChainEngine& chain_engine();
 
 // "avx2" or "baseline". FUSE8_CPU=baseline in the environment forces the second.
 const char* instruction_set();

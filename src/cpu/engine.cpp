@@ -8,18 +8,16 @@
 namespace fuse8::cpu {
 namespace {
 
-bool runs(const Context& context) { return context.noop == nullptr || *context.noop != 1.0F; }
-
 class CpuEngine final : public Engine {
  public:
-  void quantize(const Source& source, const Output& out, const ColumnSums& dbias,
-                const Context& context) const override {
+  void quantize(const Source& source, const Output& out, const ColumnSums& dbias, const Context& context,
+                Odds /*odds*/) const override {
     if (runs(context)) run_quantize(source, out, dbias, context.workspace);
   }
 
   // One tensor after another, since they may share an amax.
   void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                     const Context& context) const override {
+                     const Context& context, Odds /*odds*/) const override {
     if (!runs(context)) return;
     for (std::size_t k = 0; k < inputs.size(); ++k) run_quantize(Values{inputs[k]}, outputs[k], {}, {});
   }

@@ -39,6 +39,12 @@ struct GradSums {
   double dy;
 };
 
+struct FloatRows {
+  const float* data;
+  Index count;
+  Index stride;
+};
+
 using ActivationKernel = void (*)(Activation f, float* values, Index count);
 
 struct Kernels {
@@ -69,6 +75,9 @@ struct Kernels {
   // Replaces x by dx.
   void (*input_grad)(float* x, const float* dz, const float* gamma, RowStatistics row, float mean_d,
                      float mean_dy, Index count, const Upcoming& upcoming);
+
+  // out = a b^T, for a patch of the result.
+  void (*gemm)(FloatRows a, FloatRows b, Index depth, float* out, Index out_stride);
 };
 
 namespace baseline {

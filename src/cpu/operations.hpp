@@ -6,6 +6,8 @@
 
 namespace fuse8::cpu {
 
+inline bool runs(const Context& context) { return context.noop == nullptr || *context.noop != 1.0F; }
+
 void run_quantize(const Source& source, const Output& out, const ColumnSums& dbias,
                   const Workspace& workspace);
 

@@ -95,7 +95,7 @@ void TileSink::merge_amax(float amax) const {
 TileSink::BlockScale TileSink::block_scale(float amax) const {
   if (!numerics::is_mx(out_.scaling))
     return {numerics::scale_from_amax(amax, dtype_, out_.rule, scale_cap_), 0};
-  const std::uint32_t code = numerics::e8m0_from_amax(amax, dtype_);
+  const std::uint32_t code = numerics::e8m0_from_amax(amax, dtype_, out_.rule);
   return {numerics::e8m0_multiplier(code), static_cast<std::uint8_t>(code)};
 }
 

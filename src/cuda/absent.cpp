@@ -4,11 +4,18 @@
 
 namespace fuse8::cuda {
 
-const Engine& engine(const char* operation, Device device) {
+namespace {
+
+[[noreturn]] void refuse(const char* operation, Device device) {
   fail<UnsupportedError>(
       "{}: the data is on {}, but this build of fuse8 has no CUDA; rebuild it with nvcc on PATH", operation,
       name_of(device));
 }
+
+}  // namespace
+
+const Engine& engine(const char* operation, Device device) { refuse(operation, device); }
+const ChainEngine& chain_engine(const char* operation, Device device) { refuse(operation, device); }
 
 const char* architectures() { return ""; }
 std::vector<CudaDevice> devices() { return {}; }

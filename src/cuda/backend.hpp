@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/chain_engine.hpp"
 #include "core/engine.hpp"
 #include "fuse8/system.hpp"
 
@@ -11,6 +12,7 @@ namespace fuse8::cuda {
 
 // Throws an UnsupportedError that names `operation` when the device cannot be used.
 const Engine& engine(const char* operation, Device device);
+const ChainEngine& chain_engine(const char* operation, Device device);
 
 const char* architectures();
 std::vector<CudaDevice> devices();

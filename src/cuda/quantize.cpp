@@ -162,8 +162,8 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
 }  // namespace
 
 void CudaEngine::quantize(const Source& source, const Output& out, const ColumnSums& dbias,
-                          const Context& context) const {
-  const Queue queue(leading_view(source).device, context);
+                          const Context& context, Odds odds) const {
+  const Queue queue(leading_view(source).device, context, odds);
   float* partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr;
   std::visit(
       [&](const auto& s) {
@@ -174,8 +174,8 @@ void CudaEngine::quantize(const Source& source, const Output& out, const ColumnS
 }
 
 void CudaEngine::quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                               const Context& context) const {
-  const Queue queue(inputs[0].device, context);
+                               const Context& context, Odds odds) const {
+  const Queue queue(inputs[0].device, context, odds);
   for (std::size_t first = 0; first < inputs.size(); first += kLongList) {
     const std::size_t count = std::min<std::size_t>(kLongList, inputs.size() - first);
     const auto launch = count <= kShortList ? launch_list<kShortList> : launch_list<kLongList>;

@@ -128,6 +128,13 @@ void check_usable(const char* operation, Device device) {
   }
 }
 
+void* symbol_address(const void* symbol, Device device) {
+  const DeviceScope scope(device);
+  void* address = nullptr;
+  check(cudaGetSymbolAddress(&address, symbol), "finding a device variable");
+  return address;
+}
+
 DeviceScope::DeviceScope(Device device) {
   int current = 0;
   check(cudaGetDevice(&current), "reading the current device");
@@ -140,7 +147,7 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
-Queue::Queue(Device device, const Context& context)
+Queue::Queue(Device device, const Context& context, Odds odds)
     : scope_(device),
       card_(cuda::card(device)),
       stream_(context.stream),
@@ -148,11 +155,12 @@ Queue::Queue(Device device, const Context& context)
       sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
       // Blocks that start early would take up the room that a budget leaves.
       can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
-                   code_version(device) >= kFirstWithOverlap) {}
+                   code_version(device) >= kFirstWithOverlap),
+      odds_(odds) {}
 
 void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   if (shape.shared_bytes > kSafeSharedBytes) allow_all_shared(kernel, card_);
-  std::int64_t most = 0x7FFFFFFF;
+  std::int64_t most = odds_ == Odds::Likely ? 0x7FFFFFFF : tuning::unlikely_blocks(card_.sm_count);
   if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
     int resident = 0;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.threads * shape.thread_rows,

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/engine.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/tuning.hpp"
 #include "fuse8/context.hpp"
@@ -22,6 +23,9 @@ void check_usable(const char* operation, Device device);
 
 // `shared_bytes`, unless a test pretends to have a smaller card.
 int shared_limit(const Card& card);
+
+// Where a `__device__` variable is on that device.
+void* symbol_address(const void* symbol, Device device);
 
 // Makes a device current for a while.
 class DeviceScope {
@@ -45,7 +49,7 @@ struct Shape {
 // Enqueues one call's work on its stream and device.
 class Queue {
  public:
-  Queue(Device device, const Context& context);
+  Queue(Device device, const Context& context, Odds odds = Odds::Likely);
 
   template <class Params>
   void launch(Kernel<Params> kernel, Shape shape, const Params& params) const {
@@ -53,7 +57,8 @@ class Queue {
   }
 
   [[nodiscard]] Start start(const tuning::Grid& grid) const {
-    return {noop_, can_overlap_ ? tuning::prefetch(grid, card_.sm_count) : Prefetch{}};
+    const bool prefetches = can_overlap_ && odds_ == Odds::Likely;
+    return {noop_, prefetches ? tuning::prefetch(grid, card_.sm_count) : Prefetch{}};
   }
 
   // For a grid whose blocks all start at once.
@@ -70,6 +75,7 @@ class Queue {
   const float* noop_;
   int sm_budget_;  // 0 when the grid is uncapped.
   bool can_overlap_;
+  Odds odds_;
 };
 
 }  // namespace fuse8::cuda

@@ -69,6 +69,10 @@ inline int tile_step(std::int64_t rows, std::int64_t pitch, int size) {
   return overlap ? kTile - 32 / size : kTile;
 }
 
+// The grid of a cast that will probably be skipped: every block must start in order to learn that. If it does
+// run, it divides evenly among two or three blocks on each SM.
+inline std::int64_t unlikely_blocks(int sm_count) { return 6 * std::int64_t{sm_count}; }
+
 // Shared memory that leaves room for four blocks on an SM. A long transpose of bytes gains 0.01 over six.
 inline int transpose_shared_bytes(std::int64_t tiles, int sm_count, bool has_sums) {
   return !has_sums && tiles > 12 * std::int64_t{sm_count} ? 48 * 1024 : 0;

@@ -6,6 +6,8 @@
 
 namespace fuse8::numerics {
 
+inline constexpr Activation kLastActivation = Activation::Sigmoid;
+
 inline constexpr float kLog2e = 1.44269504089F;
 
 struct Logistic {
@@ -49,13 +51,18 @@ struct Gelu {
 };
 
 struct Relu {
-  [[nodiscard]] static FUSE8_INLINE float value(float x) { return x > 0.0F ? x : 0.0F; }
-  [[nodiscard]] static FUSE8_INLINE float slope(float x) { return x > 0.0F ? 1.0F : 0.0F; }
+  bool keeps_nan;
+
+  [[nodiscard]] FUSE8_INLINE bool passes(float x) const { return (x > 0.0F) | (keeps_nan & (x != x)); }
+  [[nodiscard]] FUSE8_INLINE float value(float x) const { return passes(x) ? x : 0.0F; }
+  [[nodiscard]] FUSE8_INLINE float slope(float x) const { return passes(x) ? 1.0F : 0.0F; }
 };
 
 struct SquaredRelu {
-  [[nodiscard]] static FUSE8_INLINE float value(float x) { return Relu::value(x) * Relu::value(x); }
-  [[nodiscard]] static FUSE8_INLINE float slope(float x) { return 2.0F * Relu::value(x); }
+  Relu relu;
+
+  [[nodiscard]] FUSE8_INLINE float value(float x) const { return relu.value(x) * relu.value(x); }
+  [[nodiscard]] FUSE8_INLINE float slope(float x) const { return 2.0F * relu.value(x); }
 };
 
 struct Sigmoid {
@@ -63,17 +70,25 @@ struct Sigmoid {
   [[nodiscard]] static FUSE8_INLINE float slope(float x) { return logistic(-kLog2e * x).slope; }
 };
 
+// The public ReLUs turn NaN into 0, as TransformerEngine's do. A chain's keep it, as PyTorch's do, and have a
+// mark that the public operations refuse.
+inline constexpr unsigned kKeepsNan = 0x80;
+constexpr Activation keeping_nan(Activation f) {
+  return static_cast<Activation>(static_cast<unsigned>(f) | kKeepsNan);
+}
+
 // Calls `body` with the activation's functor.
 template <class Body>
-FUSE8_INLINE void visit_activation(Activation f, Body&& body) {
+FUSE8_INLINE void visit_activation(Activation marked, Body&& body) {
+  const auto f = static_cast<Activation>(static_cast<unsigned>(marked) & ~kKeepsNan);
   if (f == Activation::Silu || f == Activation::QuickGelu) {
     body(Swish{f == Activation::Silu ? 1.0F : 1.702F});
   } else if (f == Activation::Gelu) {
     body(Gelu{});
   } else if (f == Activation::Relu) {
-    body(Relu{});
+    body(Relu{f != marked});
   } else if (f == Activation::SquaredRelu) {
-    body(SquaredRelu{});
+    body(SquaredRelu{{f != marked}});
   } else {
     body(Sigmoid{});
   }

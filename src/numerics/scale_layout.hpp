@@ -4,15 +4,34 @@
 // and `block` counts blocks along that line.
 #pragma once
 
-#include "fuse8/output.hpp"
+#include "fuse8/format.hpp"
 #include "numerics/scalar.hpp"
 
 namespace fuse8::numerics {
 
-FUSE8_INLINE constexpr bool is_mx(Scaling s) { return s == Scaling::MXFP8 || s == Scaling::MXFP8_2D; }
-FUSE8_INLINE constexpr bool is_square(Scaling s) { return s == Scaling::Block2D || s == Scaling::MXFP8_2D; }
+inline constexpr Scaling kLastScaling = Scaling::MXFP8_2D;
+
+// Whether a scaling's format passes `test`. The answers are a constant, so a kernel pays for one shift.
+template <class Test>
+FUSE8_INLINE constexpr bool has_format(Scaling scaling, Test /*test*/) {
+  constexpr unsigned kAnswers = [] {
+    unsigned bits = 0;
+    for (unsigned s = 0; s <= static_cast<unsigned>(kLastScaling); ++s) {
+      bits |= unsigned{Test{}(format_of(static_cast<Scaling>(s)))} << s;
+    }
+    return bits;
+  }();
+  return (kAnswers >> (static_cast<unsigned>(scaling) % 32) & 1U) != 0;
+}
+
+FUSE8_INLINE constexpr bool is_mx(Scaling s) {
+  return has_format(s, [](Format format) { return format.scale_type == ScaleType::E8M0; });
+}
+FUSE8_INLINE constexpr bool is_square(Scaling s) {
+  return has_format(s, [](Format format) { return format.block_rows > 1; });
+}
 FUSE8_INLINE constexpr bool is_blockwise(Scaling s) {
-  return is_mx(s) || s == Scaling::Block1D || s == Scaling::Block2D;
+  return has_format(s, [](Format format) { return format.is_blockwise(); });
 }
 FUSE8_INLINE constexpr int block_length(Scaling s) { return is_mx(s) ? 32 : 128; }
 

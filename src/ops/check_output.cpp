@@ -7,7 +7,7 @@ namespace fuse8 {
 
 ScaleShape scale_shape(Scaling scaling, Direction direction, std::int64_t rows, std::int64_t cols) {
   const ops::Checker check("scale_shape", ops::Mode::Query);
-  check.enumerator("scaling", scaling, Scaling::MXFP8_2D);
+  check.enumerator("scaling", scaling, numerics::kLastScaling);
   check.enumerator("direction", direction, Direction::Columnwise);
   if (rows < 0 || cols < 0) check.refuse("the matrix is [{}, {}], but no extent may be negative", rows, cols);
   if (!numerics::is_blockwise(scaling)) return {1, 1, sizeof(float)};
@@ -56,7 +56,7 @@ void check_block_scales(Checker& check, const char* name, const Output& out, Dir
 }  // namespace
 
 void check_scaling(const Checker& check, Scaling scaling, bool swizzled) {
-  check.enumerator("scaling", scaling, Scaling::MXFP8_2D);
+  check.enumerator("scaling", scaling, numerics::kLastScaling);
   if (swizzled && !numerics::is_mx(scaling)) {
     check.refuse("swizzled is set with {} scaling, but only MXFP8 scales can be swizzled", name_of(scaling));
   }

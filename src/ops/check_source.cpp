@@ -1,5 +1,6 @@
 #include "ops/check_source.hpp"
 
+#include "numerics/activations.hpp"
 #include "ops/check_output.hpp"
 
 namespace fuse8::ops {
@@ -68,7 +69,7 @@ void check_weights(Checker& check, const ConstView& gamma, const ConstView& beta
 void check_source(Checker& check, const Source& source) {
   std::visit(
       [&](const auto& s) {
-        if constexpr (requires { s.f; }) check.enumerator("activation f", s.f, Activation::Sigmoid);
+        if constexpr (requires { s.f; }) check.enumerator("activation f", s.f, numerics::kLastActivation);
         check_matrices(check, s);
       },
       source);

@@ -134,6 +134,14 @@ void Checker::memory(const char* name, const void* data, std::int64_t bytes, int
       alignment);
 }
 
+void Checker::block(const char* name, const Workspace& block, std::size_t bytes, int alignment,
+                    Access access) {
+  if (mode_ == Mode::Query || bytes == 0) return;
+  if (block.bytes < bytes) refuse("{} has {} bytes, but it needs {}", name, block.bytes, bytes);
+  if (block.data == nullptr) refuse("{} is null, but it needs {} bytes", name, bytes);
+  memory(name, block.data, static_cast<std::int64_t>(bytes), alignment, access);
+}
+
 void Checker::add(const Region& region, int alignment) {
   if ((region.begin & static_cast<std::uintptr_t>(alignment - 1)) != 0) {
     refuse("{} is at {:#x}, but it must be aligned to its {}-byte elements", region.name, region.begin,
@@ -154,14 +162,7 @@ void Checker::add(const Region& region, int alignment) {
 void Checker::finish(const Context& context, std::size_t workspace_bytes) {
   sm_budget(context.sm_budget);
   scalar("noop", context.noop, Access::Read);
-  if (workspace_bytes > 0) {
-    if (context.workspace.bytes < workspace_bytes) {
-      refuse("workspace has {} bytes, but it needs {}", context.workspace.bytes, workspace_bytes);
-    }
-    if (context.workspace.data == nullptr)
-      refuse("workspace is null, but it needs {} bytes", workspace_bytes);
-    memory("workspace", context.workspace.data, static_cast<std::int64_t>(workspace_bytes), 1, Access::Write);
-  }
+  block("workspace", context.workspace, workspace_bytes, 1, Access::Write);
   if (residence_is_checked()) check_residence();
 }
 

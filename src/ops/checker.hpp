@@ -40,6 +40,8 @@ class Checker {
   // Memory that comes with no view. Null means that it is left out.
   void memory(const char* name, const void* data, std::int64_t bytes, int alignment, Access access,
               unsigned in_place = 0);
+  // Opaque memory that the caller has sized. A query does not look at it.
+  void block(const char* name, const Workspace& block, std::size_t bytes, int alignment, Access access);
   void scalar(const char* name, const void* data, Access access, unsigned in_place = 0) {
     memory(name, data, sizeof(float), alignof(float), access, in_place);
   }
@@ -77,8 +79,8 @@ class Checker {
   const char* device_owner_ = nullptr;
   Device device_{};
   std::size_t region_count_ = 0;
-  // Left uninitialised: this is on the path of every call.
-  static constexpr std::size_t kMostRegions = 20;
+  // Left uninitialised: this is on the path of every call. A chain's backward pass has the most.
+  static constexpr std::size_t kMostRegions = 384;
   std::array<Region, kMostRegions> regions_;
   std::array<std::uintptr_t, kMostRegions> ends_;
 };

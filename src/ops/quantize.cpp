@@ -20,7 +20,7 @@ using ops::Mode;
 
 void find_amax(const Engine& engine, const Source& source, float* amax, const Context& context) {
   engine.reset_amax({&amax, 1}, leading_view(source).device, context);
-  engine.quantize(source, ops::amax_pass(amax), {}, context);
+  engine.quantize(source, ops::amax_pass(amax), {}, context, Odds::Likely);
 }
 
 void run(const Checker& check, const Source& source, const Output& out, const ColumnSums& dbias,
@@ -29,9 +29,9 @@ void run(const Checker& check, const Source& source, const Output& out, const Co
   const Engine& engine = plan::native_engine(check.operation(), check.device());
   if (out.scaling == Scaling::Current) {
     find_amax(engine, source, out.amax, context);
-    engine.quantize(source, ops::cast_pass(out), dbias, context);
+    engine.quantize(source, ops::cast_pass(out), dbias, context, Odds::Likely);
   } else {
-    engine.quantize(source, out, dbias, context);
+    engine.quantize(source, out, dbias, context, Odds::Likely);
   }
 }
 
@@ -77,9 +77,9 @@ void quantize_many_current(const Engine& engine, std::span<const ConstView> inpu
     passes.push_back(ops::amax_pass(out.amax));
   }
   engine.reset_amax(amaxes, inputs[0].device, context);
-  engine.quantize_many(inputs, passes, context);
+  engine.quantize_many(inputs, passes, context, Odds::Likely);
   for (std::size_t k = 0; k < outputs.size(); ++k) passes[k] = ops::cast_pass(outputs[k]);
-  engine.quantize_many(inputs, passes, context);
+  engine.quantize_many(inputs, passes, context, Odds::Likely);
 }
 
 }  // namespace
@@ -126,23 +126,17 @@ void quantize_many(std::span<const ConstView> inputs, std::span<const Output> ou
   if (outputs[0].scaling == Scaling::Current) {
     quantize_many_current(engine, inputs, outputs, context);
   } else {
-    engine.quantize_many(inputs, outputs, context);
+    engine.quantize_many(inputs, outputs, context, Odds::Likely);
   }
 }
 
 void dequantize(const Output& stored, const View& out, const Context& context) {
   Checker check("dequantize", Mode::Call);
   const bool rowwise = stored.rowwise.present();
+  ops::check_scaling(check, stored.scaling, stored.swizzled);
   const bool one_scale = !numerics::is_blockwise(stored.scaling);
-  const Scales& own = rowwise ? stored.rowwise_scale_inv : stored.columnwise_scale_inv;
-  const Scales& other = rowwise ? stored.columnwise_scale_inv : stored.rowwise_scale_inv;
-  const Dequantized source{
-      .data = rowwise ? stored.rowwise : stored.columnwise,
-      .scaling = stored.scaling,
-      .scale_inv = one_scale && own.data == nullptr ? other : own,
-      .direction = rowwise ? Direction::Rowwise : Direction::Columnwise,
-      .swizzled = stored.swizzled,
-  };
+  const Dequantized source =
+      values_of(quantized_in(stored, rowwise ? Direction::Rowwise : Direction::Columnwise));
   if (!source.data.present()) {
     if (!out.present()) return;
     check.refuse("stored has neither rowwise nor columnwise data, but it needs one of them");

@@ -1,11 +1,13 @@
-// A window on plans and launch tables, for `fuse8 bench --sweep` and the tests. Not part of the public API.
+// What `fuse8 bench --sweep`, the tests and the Python extension reach beside the public API.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "fuse8/export.hpp"
+#include "fuse8/view.hpp"
 
 namespace fuse8::detail {
 
@@ -18,5 +20,8 @@ FUSE8_API void set_knob(std::string_view name, int value);
 // How many plans the registry holds, and the most that it ever will.
 FUSE8_API std::size_t plan_count();
 FUSE8_API std::size_t plan_capacity();
+
+// Static memory of that device, for guesses. No allocator knows of it, and it outlives every captured graph.
+FUSE8_API std::span<float> spare_floats(Device device);
 
 }  // namespace fuse8::detail

@@ -53,6 +53,10 @@ const Engine& native_engine(const char* operation, Device device) {
   return device.is_cuda() ? cuda::engine(operation, device) : cpu::engine();
 }
 
+const ChainEngine& chain_engine(const char* operation, Device device) {
+  return device.is_cuda() ? cuda::chain_engine(operation, device) : cpu::chain_engine();
+}
+
 template <class Args>
 Route select(const char* operation, const Args& args, const NormOptions& options, const Context& context) {
   const Engine& engine = native_engine(operation, args.x.device);

@@ -4,12 +4,14 @@
 #include <memory>
 #include <utility>
 
+#include "core/chain_engine.hpp"
 #include "core/engine.hpp"
 #include "cudnn/backend.hpp"
 
 namespace fuse8::plan {
 
 const Engine& native_engine(const char* operation, Device device);
+const ChainEngine& chain_engine(const char* operation, Device device);
 
 class Route {
  public:

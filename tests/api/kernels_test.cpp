@@ -1,6 +1,7 @@
 // A short pass over every CUDA kernel, for compute-sanitizer and AddressSanitizer. Each buffer is an
 // allocation of its own exact size, and outputs and workspaces start uninitialised. So what is unaligned here
 // has an odd width, not an offset.
+#include "harness/chains.hpp"
 #include "harness/norms.hpp"
 #include "harness/recipes.hpp"
 #include "harness/target.hpp"
@@ -168,6 +169,20 @@ TEST_P(EveryKernel, Recipes) {
   const Matrix& amax = arena.input("amax", DType::F32, {1, 131}).randomize(1, {.center = 8, .spread = 2});
   check_compute_scale(arena, amax, DType::E4M3, {});
   for (const bool in_place : {false, true}) check_update(arena, {131, 11}, {}, in_place);
+}
+
+// Emulated, since cuBLASLt's FP8 kernels read the padding of their operands, whose results are dropped.
+TEST_P(EveryKernel, Chains) {
+  for (Recipe recipe : every_recipe(device())) {
+    recipe.emulate = true;
+    ChainSpec spec = gated_block(recipe);
+    spec.has_states = true;
+    spec.has_caches = recipe.input.exponent_step > 0;
+    Arena arena = bare_arena();
+    const TestChain chain(arena, spec);
+    const Snapshot first = chain.run();
+    expect_same_bits(chain.run(), first);
+  }
 }
 
 }  // namespace

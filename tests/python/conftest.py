@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch_support import KernelLog, needs_cuda, usable
+from torch_support import RECIPES, needs_cuda, usable
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -10,7 +10,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["current", "delayed", "block", "mxfp8"])
+@pytest.fixture(params=RECIPES)
 def recipe(request, device):
     return usable(request.param, device)
 
@@ -19,8 +19,3 @@ def recipe(request, device):
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-@pytest.fixture
-def kernels(monkeypatch):
-    return KernelLog(monkeypatch)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import assert_same, compiled, growing_batches, needs_cuda, step, train, two_blocks, usable
 
 import fuse8.torch as f8
+from fuse8.torch._state import weights
 
 
 def test_training_gives_the_same_bits(recipe, device):
@@ -36,7 +37,7 @@ def test_frozen_weights_and_no_grad(device):
         assert_same(fast(x), expected["y"])
 
 
-@pytest.mark.parametrize("name", ["current", "delayed"])
+@pytest.mark.parametrize("name", ["speculative", "delayed"])
 def test_checkpointing_inside_the_graph(name, device):
     model, batches = two_blocks(usable(name, device), device), growing_batches(3, 32, device)
     twin = copy.deepcopy(model)
@@ -54,18 +55,17 @@ def test_equal_layers_share_a_graph_but_not_their_state():
     assert counter.frame_count == 1
 
 
-def test_reused_weights(device, kernels):
+def test_reused_weights(device):
     layer, x = f8.Linear(32, 32, recipe=usable("current", device)).to(device), torch.randn(8, 32).to(device)
     fast = compiled(layer, device)
     expected = step(layer, x, call=fast)
-    kernels.take()
     with f8.reuse_weights():
         assert_same([step(layer, x, call=fast) for _ in range(3)], [expected] * 3)
-    assert kernels.take_counts()["cast"] == 3 * 2 + 2
+        assert len(weights.caches[0][layer.weight.untyped_storage()]) == 1
 
 
 @needs_cuda
-@pytest.mark.parametrize("name", ["current", "delayed", "block"])
+@pytest.mark.parametrize("name", ["speculative", "current", "delayed", "block"])
 def test_the_compiler_s_own_cuda_graphs(name):
     model, batches = two_blocks(usable(name, "cuda"), "cuda"), growing_batches(5, 32, "cuda")
     twin = copy.deepcopy(model)

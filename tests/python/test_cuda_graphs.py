@@ -17,7 +17,7 @@ def warmed_up(function):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("name", ["current", "delayed", "block", "mxfp8"])
+@pytest.mark.parametrize("name", ["speculative", "current", "delayed", "block", "mxfp8"])
 def test_replayed_steps_see_new_weights_and_scales(name):
     model = two_blocks(usable(name, "cuda"), "cuda")
     twin, (first, *rest) = copy.deepcopy(model), growing_batches(5, 32, "cuda")
@@ -48,7 +48,7 @@ def test_reused_weights_stay_out_of_a_graph():
         assert_same(y, layer(x))
 
 
-@pytest.mark.parametrize("name", ["current", "delayed", "block"])
+@pytest.mark.parametrize("name", ["speculative", "current", "delayed", "block"])
 def test_later_steps_never_wait_for_the_device(name):
     model, x = two_blocks(usable(name, "cuda"), "cuda"), torch.randn(20, 32, device="cuda")
     step(model, x)

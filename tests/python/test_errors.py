@@ -53,26 +53,45 @@ BAD_VALUES = {
     r"transpose: x is torch.int64": lambda: f8.transpose(X.long()),
     r"swap_first_dims: x has shape \[8\]": lambda: f8.swap_first_dims(ROW),
     r"update_delayed_scales: scale has shape \[4\]": lambda: f8.update_delayed_scales(X, STATS),
-    r"Linear: recipe is 'fp4', but it must be 'current'": lambda: f8.Linear(8, 8, recipe="fp4"),
+    r"Linear: recipe is 'fp4', but it must be 'speculative', 'current'": lambda: f8.Linear(
+        8, 8, recipe="fp4"
+    ),
     r"Linear: the input has shape \[4, 8\], but its last dimension must be 9": lambda: f8.Linear(9, 8)(X),
     r"Linear: the input is torch.int64": lambda: f8.Linear(8, 8)(X.long()),
-    r"Linear: a weight is on meta, but it must be on cpu": lambda: f8.Linear(8, 8, device="meta")(X),
-    r"Linear: a bias has shape \[4\]": lambda: replaced(f8.Linear(8, 8), "bias", STATS)(X),
+    r"Linear: step 0's weight is on meta, but it must be on cpu": lambda: f8.Linear(8, 8, device="meta")(X),
+    r"Linear: step 0's bias is \[1, 4\], but it must be \[1, 8\]": lambda: replaced(
+        f8.Linear(8, 8), "bias", STATS
+    )(X),
     r"LayerNormLinear: norm is 'batch'": lambda: f8.LayerNormLinear(8, 8, norm="batch"),
     r"LayerNormMLP: activation is 'tanh'": lambda: f8.LayerNormMLP(8, 8, "tanh"),
-    r"last weight takes 8 features": lambda: replaced(f8.LayerNormMLP(8, 16), "fc2.weight", X)(X),
-    r"the norm's weight has shape \[4\]": lambda: replaced(f8.LayerNormMLP(8, 8), "norm.weight", STATS)(X),
+    r"step 3's weight is \[4, 8\], but it must be \[4, 16\]": lambda: replaced(
+        f8.LayerNormMLP(8, 16), "fc2.weight", X
+    )(X),
+    r"step 0's gamma is \[1, 4\]": lambda: replaced(f8.LayerNormMLP(8, 8), "norm.weight", STATS)(X),
     r"RMSNorm: the input has shape \[4, 8\], but it must end in \[4\]": lambda: f8.RMSNorm(4)(X),
-    r"LayerNorm: weight is on meta": lambda: f8.LayerNorm(8, device="meta")(X),
+    r"LayerNorm: step 0's gamma is on meta": lambda: f8.LayerNorm(8, device="meta")(X),
     r"DelayedScaling: history_length is 0": lambda: f8.DelayedScaling(history_length=0),
     r"DelayedScaling: amax is 'mean'": lambda: f8.DelayedScaling(amax="mean"),
     r"DelayedScaling: margin is nan": lambda: f8.DelayedScaling(margin=float("nan")),
+    r"DelayedScaling: margin is 256, but it must be from -16 to 16": lambda: f8.DelayedScaling(margin=256),
+    r"LayerNormMLP: activation is \['gelu'\]": lambda: f8.LayerNormMLP(8, 8, ["gelu"]),
+    r"Linear: step 0's weight has 3 dimensions": lambda: replaced(f8.Linear(8, 8), "weight", X[None])(X),
     r"CurrentScaling: grad_dtype is torch.float16": lambda: f8.CurrentScaling(grad_dtype=torch.float16),
 }
 BAD_TYPES = {
     r"quantize: cast is None": lambda: f8.quantize(X, None),
     r"Linear: recipe is <class": lambda: f8.Linear(8, 8, recipe=f8.BlockScaling),
     r"DelayedScaling: group is 'world'": lambda: f8.DelayedScaling(group="world"),
+    r"Linear: bias is 'delayed', but it must be True or False": lambda: f8.Linear(32, 32, "delayed"),
+    r"LayerNormLinear: bias is BlockScaling": lambda: f8.LayerNormLinear(32, 32, f8.BlockScaling()),
+    r"activate_backward: grad is None, but it must be a tensor": lambda: f8.activate_backward(
+        None, X, "gelu"
+    ),
+    r"activate_backward_dbias: grad is None": lambda: f8.activate_backward_dbias(None, X, "gelu"),
+    r"Cast: scale is a float": lambda: f8.Cast("delayed", scale=2.0),
+    r"quantize_many: xs\[1\] is a list": lambda: f8.quantize_many([X, [1.0]]),
+    r"report: model is a str": lambda: f8.report("llama"),
+    r"revert: model is a dict": lambda: f8.revert({}),
     r"convert: model is a dict": lambda: f8.convert({}),
     r"convert: filter is \['fc'\]": lambda: f8.convert(torch.nn.Linear(8, 8), filter=["fc"]),
 }
@@ -94,7 +113,7 @@ def test_second_derivatives_are_refused(layer):
 @needs_cuda
 def test_cpu_parameters_with_a_cuda_input():
     for layer in (f8.Linear(8, 8), f8.RMSNorm(8)):
-        with pytest.raises(ValueError, match="weight is on cpu, but it must be on cuda:0"):
+        with pytest.raises(ValueError, match=r"(weight|gamma) is on cpu, but it must be on cuda:0"):
             layer(X.cuda())
 
 
@@ -103,3 +122,33 @@ def test_arguments_of_the_wrong_kind():
         f8.dequantize(torch.ones(2, 2))
     with pytest.raises(ValueError, match="activate: x has 1 parts"):
         f8.activate((torch.ones(2, 2),), "swiglu")
+
+
+CALLS = {
+    "quantize": (f8.quantize, X),
+    "quantize_dbias": (f8.quantize_dbias, X),
+    "activate": (lambda x: f8.activate(x, "gelu"), X),
+    "activate_backward": (lambda grad, x: f8.activate_backward(grad, x, "gelu"), X, X),
+    "norm_forward": (f8.norm_forward, X, ROW, ROW),
+    "norm_backward": (f8.norm_backward, X, X, ROW, STATS, STATS),
+    "transpose": (f8.transpose, X),
+    "transpose_dbias": (f8.transpose_dbias, X.to(torch.float8_e4m3fn), ROW[0]),
+    "swap_first_dims": (f8.swap_first_dims, X),
+    "compute_amax": (f8.compute_amax, X),
+    "compute_scale": (f8.compute_scale, ROW),
+    "update_delayed_scales": (f8.update_delayed_scales, X, ROW),
+    "Linear": (f8.Linear(8, 8), X),
+    "LayerNorm": (f8.LayerNorm(8), X),
+    "LayerNormMLP": (f8.LayerNormMLP(8, 8), X),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_list_for_a_tensor(name):
+    function, *arguments = CALLS[name]
+    function(*arguments)
+    for k in range(len(arguments)):
+        with pytest.raises(
+            (TypeError, ValueError), match=rf"{name}: \w+ (is a list|has 3 parts), but it must be a tensor"
+        ):
+            function(*arguments[:k], [1.0, 2.0, 3.0], *arguments[k + 1 :])

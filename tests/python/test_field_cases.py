@@ -72,7 +72,7 @@ def test_strided_parameters(recipe, device):
 
 @pytest.mark.parametrize("tokens", [0, 1, 50])
 def test_token_counts(tokens, recipe, device, monkeypatch):
-    empty = torch.empty_strided
+    empty = torch.Tensor.new_empty
 
     def dirty(*args, **kwargs):
         # Padding that is left as it was allocated is NaN in every format.
@@ -85,8 +85,7 @@ def test_token_counts(tokens, recipe, device, monkeypatch):
         (f8.Linear(712, 712, recipe=recipe), 5e-3),
         (f8.LayerNormMLP(712, 100, "geglu", recipe), 1e-2 if device == "cpu" else 0.1),
     ]
-    monkeypatch.setattr("fuse8.torch._prepared._entries", {})
-    monkeypatch.setattr(torch, "empty_strided", dirty)
+    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
     for layer, tolerance in layers:
         results = step(randomize_norms(layer).to(device), x, dy)
         for key, expected in ref.layer_step(layer, name_of(recipe), x, dy).items():

@@ -4,9 +4,7 @@ import torch_reference as ref
 from torch_support import E4M3, E5M2, assert_same, error, needs_cuda, raw
 
 import fuse8.torch as f8
-from fuse8 import _core
-from fuse8.torch._cast import SCALINGS
-from fuse8.torch._outputs import scale_shape
+from fuse8.torch._tensor import SCALINGS
 
 
 def cast_for(scaling, device, **options):
@@ -54,13 +52,21 @@ def test_swizzled_scales(device):
     assert_same(f8.dequantize(swizzled), f8.dequantize(compact))
 
 
-@pytest.mark.parametrize("scaling", ref.BLOCKS)
-@pytest.mark.parametrize("shape", [(0, 5), (1, 1), (128, 512), (129, 713)])
-def test_scale_shapes_are_the_extension_s(scaling, shape):
-    for columnwise in (False, True):
-        assert scale_shape(scaling, columnwise, *shape) == _core.scale_shape(
-            SCALINGS[scaling], columnwise, *shape
-        )
+@pytest.mark.parametrize(
+    ("scaling", "block", "rowwise", "columnwise"),
+    [
+        ("current", None, (), ()),
+        ("block", (1, 128), (6, 132), (2, 648)),
+        ("block2d", (128, 128), (2, 8), (6, 4)),
+        ("mxfp8", (1, 32), (256, 24), (8, 768)),
+        ("mxfp8_2d", (32, 32), (256, 24), (8, 768)),
+    ],
+)
+def test_formats_and_the_shapes_of_their_scales(scaling, block, rowwise, columnwise):
+    cast = f8.Cast(scaling, dtype=E5M2, columnwise=True)
+    q = f8.quantize(torch.randn(130, 645), cast)
+    assert q.format == cast.format == f8.Format(E5M2, block, q.rowwise_scale_inv.dtype)
+    assert (q.rowwise_scale_inv.shape, q.columnwise_scale_inv.shape) == (rowwise, columnwise)
 
 
 def test_quantize_dbias(device):

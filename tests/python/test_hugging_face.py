@@ -11,42 +11,21 @@ import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch_support import assert_same, compiled, error, name_of, randomize_norms, usable
+from torch_support import assert_same, chains, compiled, error, name_of, tiny, tokens_on, usable
 
 import fuse8.torch as f8
+from fuse8.torch._nn.linear import project
+from fuse8.torch._nn.norm import norm_step
 
 FAMILIES = ["GPT2", "Llama", "Mistral", "Qwen2", "Qwen3"]
-# For two blocks, and the final norm.
-FUSED_FORWARD = {
-    "GPT2": {"norm": 4, "wide_norm": 1, "cast": 10, "activation": 2, "product": 8},
-    "Llama": {"norm": 4, "wide_norm": 1, "cast_many": 4, "cast": 6, "gated": 2, "product": 8},
-}
-FUSED_FORWARD["Mistral"] = FUSED_FORWARD["Qwen2"] = FUSED_FORWARD["Llama"]
-FUSED_FORWARD["Qwen3"] = {**FUSED_FORWARD["Llama"], "wide_norm": 5}  # With q_norm and k_norm.
 
 
-def tiny(family, device="cpu", width=32, **options):
-    options |= {"vocab_size": 60, "bos_token_id": 0, "eos_token_id": None, "tie_word_embeddings": True}
+def fused_chains(family):
+    """For two blocks, and the final norm."""
     if family == "GPT2":
-        dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-        config = transformers.GPT2Config(
-            n_embd=width, n_layer=2, n_head=2, n_positions=32, **dropouts, **options
-        )
-    else:
-        sizes = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 2}
-        counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-        config = getattr(transformers, f"{family}Config")(**sizes, **counts, **options)
-    # Eager attention gives the same bits on every run.
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias"):
-                parameter.normal_(std=0.02)
-    return randomize_norms(model).to(device).train()
-
-
-def tokens_on(device):
-    return torch.randint(60, (2, 12), generator=torch.Generator().manual_seed(1)).to(device)
+        return ["norm linear", "linear", "norm linear activation linear"] * 2 + ["norm"]
+    per_head = ["norm", "norm"] if family == "Qwen3" else []
+    return ["norm linear*3", *per_head, "linear", "norm linear*2 activation linear"] * 2 + ["norm"]
 
 
 def run(model, call=None):
@@ -66,10 +45,18 @@ def assert_near(results, expected, tolerance=0.25):
         assert key.endswith("k_proj.bias") or error(value, expected[key]) < tolerance, key
 
 
-def forward_counts(model, kernels):
-    kernels.take()
-    model(tokens_on(next(model.parameters()).device))
-    return kernels.take_counts()
+def forward_chains(model):
+    return chains(lambda: model(tokens_on(next(model.parameters()).device)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_matches_the_same_quantization_step_by_step(family, recipe):
+    plain = tiny(family)
+    results, expected = (
+        run(f8.convert(copy.deepcopy(plain), recipe)),
+        run(ref.stepwise(plain, name_of(recipe))),
+    )
+    assert_near(results, expected, 1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -86,16 +73,12 @@ def test_matches_the_original(family, recipe, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fusions(family, device, kernels):
+def test_fusions(family, device):
     model = f8.convert(tiny(family, device), usable("current", device))
-    assert forward_counts(model, kernels) == FUSED_FORWARD[family]
-    run(model)
-    counts = kernels.take_counts()
-    assert counts["activation_grad" if family == "GPT2" else "gated_grad"] == 2
-    assert counts["normalized"] == 4 and counts["product"] == 3 * 8
+    assert forward_chains(model) == fused_chains(family)
     # This leaves hooks on the blocks and the attention modules.
     model(tokens_on(device), output_hidden_states=True, output_attentions=True)
-    assert forward_counts(model, kernels) == FUSED_FORWARD[family]
+    assert forward_chains(model) == fused_chains(family)
 
 
 @pytest.mark.parametrize("width", [32, 256])
@@ -111,8 +94,7 @@ def test_joined_projections_equal_one_layer(width, recipe, device):
         torch.randn(20, width, device=device, requires_grad=True),
         torch.randn(20, 2 * width, device=device),
     )
-    normalized = block.input_layernorm(x)
-    y = torch.cat([layer(normalized) for layer in layers], dim=1)
+    y = project("joined", x, norm_step(block.input_layernorm), layers)
     y.backward(dy)
     expected = ref.layer_step(whole, name_of(recipe), x, dy)
     assert error(y, expected["y"]) < 1e-2 and error(x.grad, expected["dx"]) < 1e-2
@@ -137,10 +119,6 @@ def test_a_norm_called_alone_gives_its_output(family, device):
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         assert error(norms[0](x).mul_(2)[1:], 2 * theirs[1:]) < 1e-5
-        late = norms[0](x)
-        x += 1
-        with pytest.raises(RuntimeError, match="changed in place before its output was read"):
-            late.sum()
 
 
 @pytest.mark.parametrize(
@@ -158,7 +136,7 @@ def test_hooks_take_effect(part):
     assert_near(run(model), run(plain))
 
 
-def test_wrapped_and_filtered_parts(kernels):
+def test_wrapped_and_filtered_parts():
     plain = tiny("Llama")
     skipped = ("lm_head", "0.self_attn.k_proj", "0.mlp.down_proj", "1.post_attention_layernorm")
     model = f8.convert(copy.deepcopy(plain), filter=lambda name, module: not name.endswith(skipped))
@@ -166,16 +144,15 @@ def test_wrapped_and_filtered_parts(kernels):
     block.self_attn = checkpoint_wrapper(block.self_attn)
     results = {key.replace("_checkpoint_wrapped_module.", ""): value for key, value in run(model).items()}
     assert_near(results, run(plain))
-    counts = forward_counts(model, kernels)
-    assert (counts["norm"], counts["wide_norm"], counts["gated"]) == (1, 3, 1)
+    first = ["norm", *["linear"] * 3, "norm linear*2"]
+    assert forward_chains(model) == [*first, "norm", *["linear"] * 4, "linear*2 activation linear", "norm"]
 
 
-def test_the_exact_gelu_is_left_to_pytorch(kernels):
+def test_the_exact_gelu_is_left_to_pytorch():
     plain = tiny("GPT2", activation_function="gelu")
     model = f8.convert(copy.deepcopy(plain))
     assert_near(run(model), run(plain))
-    counts = forward_counts(model, kernels)
-    assert counts["norm"] == 4 and "activation" not in counts
+    assert forward_chains(model) == ["norm linear", "linear"] * 4 + ["norm"]
 
 
 def test_other_families_norms_are_left():
@@ -223,37 +200,34 @@ def test_lora(family, targets, convert_first, device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
-def test_gradient_checkpointing(family, reentrant, device, kernels):
+def test_gradient_checkpointing(family, reentrant, device):
     model = f8.convert(tiny(family, device), usable("delayed", device))
     twin = copy.deepcopy(model)
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for _ in range(3):
         expected = run(model)
-        kernels.take()
         torch.testing.assert_close(run(twin), expected, rtol=1e-5, atol=1e-7)
-        assert kernels.take_counts()["norm"] == 2 * 4
     assert_same(twin.state_dict(), model.state_dict())
+    assert sum(steps.startswith("norm linear") for steps in chains(lambda: run(twin))) == 2 * 4
 
 
 @pytest.mark.parametrize(
     ("family", "name", "recompute"),
-    [("GPT2", "current", True), ("Llama", "delayed", False), ("Qwen3", "block", False)],
+    [
+        ("GPT2", "current", True),
+        ("Llama", "speculative", True),
+        ("Llama", "delayed", False),
+        ("Qwen3", "block", False),
+    ],
 )
-def test_compiles_with_the_fusions(family, name, recompute, device, kernels):
+def test_compiles_with_the_fusions(family, name, recompute, device):
     model = f8.convert(tiny(family, device), usable(name, device))
     expected = run(copy.deepcopy(model))
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     fast = compiled(model, device)
     assert_near(run(model, fast), expected, 0.15)
-    kernels.take()
-    fast(tokens_on(device), use_cache=False)
-    counts = kernels.take_counts()
-    assert [counts[key] for key in ("norm", "wide_norm", "product")] == [
-        4,
-        FUSED_FORWARD[family]["wide_norm"],
-        8,
-    ]
+    assert chains(lambda: fast(tokens_on(device), use_cache=False)) == fused_chains(family)
 
 
 @pytest.mark.parametrize("family", ["GPT2", "Qwen3"])
@@ -283,13 +257,13 @@ def test_generation_with_a_cache(family, device):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 @pytest.mark.parametrize("family", ["GPT2", "Llama"])
-def test_copies_stay_fused_and_apart(family, duplicate, kernels):
+def test_copies_stay_fused_and_apart(family, duplicate):
     model = f8.convert(tiny(family), "delayed")
     twin, expected = duplicate(model), run(model)
     for parameter in model.parameters():
         parameter.data.zero_()
     assert_same(run(twin), expected)
-    assert forward_counts(twin, kernels) == FUSED_FORWARD[family]
+    assert forward_chains(twin) == fused_chains(family)
 
 
 def test_conversion_makes_no_reference_cycle():
@@ -318,10 +292,9 @@ def test_blocks_share_one_compiled_graph():
     assert counter.frame_count == 1
 
 
-def test_accelerate_s_device_hooks(kernels):
+def test_accelerate_s_device_hooks():
     layer = add_hook_to_module(torch.nn.Linear(16, 16), ModelHook())
-    f8.convert(layer)(torch.randn(4, 16))
-    assert kernels.take_counts() == {"cast": 2, "product": 1}
+    assert chains(lambda: f8.convert(layer)(torch.randn(4, 16))) == ["linear"]
 
 
 @pytest.mark.parametrize("patched", [False, True])
@@ -340,8 +313,8 @@ def test_an_activation_of_one_s_own_is_not_replaced(patched):
     assert not mlp(x).any()
 
 
-def test_a_forward_method_that_was_kept_follows_the_conversion(kernels):
+def test_a_forward_method_that_was_kept_follows_the_conversion():
     model = tiny("Llama")
     for module in model.modules():
         module.forward = module.forward
-    assert forward_counts(f8.convert(model), kernels) == FUSED_FORWARD["Llama"]
+    assert forward_chains(f8.convert(model)) == fused_chains("Llama")

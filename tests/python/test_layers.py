@@ -4,9 +4,10 @@ import pickle
 import pytest
 import torch
 import torch_reference as ref
-from torch_support import assert_same, error, name_of, randomize_norms, step, two_blocks, usable
+from torch_support import assert_same, chains, error, name_of, randomize_norms, step, two_blocks, usable
 
 import fuse8.torch as f8
+from fuse8.torch._state import weights
 
 LAYERS = {
     "linear": lambda recipe, **options: f8.Linear(136, 200, recipe=recipe, **options),
@@ -78,23 +79,21 @@ def test_recipe_options(device):
     assert error(step(layer, x, dy)["dx"], rounded_dy @ weight) < 1e-5
 
 
-def test_kernels_of_an_mlp(recipe, device, kernels):
-    layer = f8.LayerNormMLP(32, 64, recipe=recipe, device=device)
-    y = layer(torch.randn(16, 32, device=device, requires_grad=True))
-    assert kernels.take_counts() == {"norm": 1, "activation": 1, "cast": 2, "product": 2}
-    y.sum().backward()
-    counts = kernels.take_counts()
-    assert counts.pop("update", 0) == (2 if name_of(recipe) == "delayed" else 0)
-    assert counts == {"cast": 3, "activation_grad": 1, "normalized": 1, "norm_grad": 1, "product": 4}
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [("linear", "linear"), ("norm_linear", "norm linear"), ("mlp", "norm linear activation linear")],
+)
+def test_a_layer_is_one_chain(kind, steps, recipe, device):
+    layer, x = LAYERS[kind](recipe, device=device), torch.randn(16, 136, device=device)
+    assert chains(lambda: step(layer, x)) == [steps]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("kind", LAYERS)
-def test_no_transposed_copy_without_gradients(kind, mode, recipe, device, kernels):
+def test_the_same_output_without_gradients(kind, mode, recipe, device):
     layer, x = LAYERS[kind](recipe).to(device), torch.randn(8, 136, device=device)
     with mode():
         y = layer(x)
-    assert not any(call.columnwise for call in kernels.take())
     assert_same(y, step(layer, x)["y"])
 
 
@@ -108,9 +107,9 @@ def saved_tensors(layer, x):
 def test_linear_saves_fp8_and_nothing_when_frozen(recipe, device):
     layer = f8.Linear(128, 128, recipe=recipe, device=device)
     x = torch.randn(128, 128, device=device, requires_grad=True)
-    assert [t.dtype for t in saved_tensors(layer, x) if t.numel() >= x.numel()] == [torch.float8_e4m3fn]
+    assert x.numel() <= sum(t.nbytes for t in saved_tensors(layer, x)) < 1.1 * x.numel()
     layer.weight.requires_grad_(False)
-    assert sum(t.numel() for t in saved_tensors(layer, x)) <= 2
+    assert sum(t.nbytes for t in saved_tensors(layer, x)) <= 256
 
 
 def test_mlp_saves_a_quarter_less_than_bf16(recipe, device):
@@ -120,8 +119,8 @@ def test_mlp_saves_a_quarter_less_than_bf16(recipe, device):
     for layer in (f8.LayerNormMLP(128, 512, recipe=recipe), torch.nn.Sequential(*plain)):
         layer.to(device, torch.bfloat16)
         storages = {t.untyped_storage().data_ptr(): t.nbytes for t in saved_tensors(layer, x)}
-        weights = {p.untyped_storage().data_ptr() for p in layer.parameters()}
-        sizes.append(sum(size for address, size in storages.items() if address not in weights))
+        parameters = {p.untyped_storage().data_ptr() for p in layer.parameters()}
+        sizes.append(sum(size for address, size in storages.items() if address not in parameters))
     assert sizes[0] < 0.75 * sizes[1]
 
 
@@ -159,17 +158,17 @@ def test_hooks_on_the_parts_run(activation):
     assert error(seen[0], ref.norm("layer", x.double(), 1)) < 1e-6
 
 
-def test_weights_are_reused_only_in_the_context(recipe, device, kernels):
+def test_weights_are_reused_only_in_the_context(recipe, device):
     layer, batches = f8.Linear(32, 32, recipe=recipe, device=device), torch.randn(3, 8, 32, device=device)
     twin = copy.deepcopy(layer)
     with f8.reuse_weights():
         results = [step(layer, x) for x in batches]
-    assert kernels.take_counts()["cast"] == 3 * 2 + 2
-    assert_same(results, [step(copy.deepcopy(twin), x) for x in batches])
-    assert kernels.take_counts()["cast"] == 3 * 4
-    layer.weight.data.zero_()
-    with f8.reuse_weights():
+        (cache,) = weights.caches[0][layer.weight.untyped_storage()].values()
+        # Past its header, so that the copy is spoilt and still counts as fresh.
+        cache[256:] = 0
         assert_same(layer(batches[0]), layer.bias.expand(8, 32))
+    assert_same(results, [step(copy.deepcopy(twin), x) for x in batches])
+    assert not weights.caches and error(layer(batches[0]), results[0]["y"]) < 0.1
 
 
 def test_reuse_notices_a_step_and_outlives_its_context(device):

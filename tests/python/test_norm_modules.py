@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torch_support import compiled, error, randomize_norms, step
+from torch_support import chains, compiled, error, randomize_norms, step
 
 import fuse8.torch as f8
 
@@ -19,7 +19,7 @@ ARGUMENTS = [
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3), (torch.float64, 1e-12)]
 )
 @pytest.mark.parametrize(("name", "shape", "options"), ARGUMENTS)
-def test_drop_in(name, shape, options, dtype, tolerance, device, kernels):
+def test_drop_in(name, shape, options, dtype, tolerance, device):
     theirs = randomize_norms(getattr(nn, name)(shape, **options)).to(dtype).double()
     ours = getattr(f8, name)(shape, **options, device=device, dtype=dtype)
     ours.load_state_dict(theirs.state_dict(), strict=True)
@@ -28,7 +28,7 @@ def test_drop_in(name, shape, options, dtype, tolerance, device, kernels):
     expected = step(theirs, x.double(), dy.double())
     for key, value in step(ours, x.to(device), dy.to(device)).items():
         assert value.dtype == dtype and error(value, expected[key]) < tolerance, key
-    assert kernels.take_counts() == ({} if dtype == torch.float64 else {"wide_norm": 1, "norm_grad": 1})
+    assert chains(lambda: ours(x.to(device))) == ([] if dtype == torch.float64 else ["norm"])
 
 
 def test_default_epsilon_of_rms_norm(device):

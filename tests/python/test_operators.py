@@ -58,11 +58,16 @@ def calls_of(use, device):
 @pytest.mark.parametrize("use", USES)
 def test_opcheck(use, device, monkeypatch):
     # Recorded keys must still find their layers.
-    monkeypatch.setattr("fuse8.torch._state._states", {})
+    monkeypatch.setattr("fuse8.torch._state.history._histories", {})
+    # Results are compared whole, with the gaps in the saved block.
+    empty = torch.Tensor.new_empty
+    monkeypatch.setattr(
+        "fuse8.torch._chain.plan.new_bytes", lambda x, n: empty(x, n, dtype=torch.uint8).zero_()
+    )
     calls = calls_of(USES[use], device)
     assert calls
     for operator, arguments in calls:
-        forward = operator.name().endswith("_layer")
+        forward = operator.overloadpacket is torch.ops.fuse8.chain
         arguments = tree_map_only(
             torch.Tensor,
             lambda t, grad=forward: t.detach().requires_grad_(grad and t.requires_grad),

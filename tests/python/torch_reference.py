@@ -1,5 +1,8 @@
 """docs/recipes.md in plain PyTorch, on the CPU. Nothing here calls fuse8."""
 
+import copy
+import functools
+
 import torch
 from torch.nn import functional as F
 
@@ -56,6 +59,18 @@ def quantized(x, scaling, dtype=E4M3, power_of_two=False, scale=None):
     return codes, codes.double() / scale.double()
 
 
+def _tensor_scale(x, recipe, dtype, scales, role):
+    """The scale, where it is not simply the one that follows from the amax."""
+    room = torch.finfo(dtype).max / x.detach().abs().max().cpu().float() if x.numel() else torch.inf
+    if room == torch.inf:
+        return None
+    if recipe == "speculative":
+        step = 4 if dtype == E5M2 else 1
+        return torch.exp2(step * (room.double().log2() / step).floor()).float()
+    least = 2**-8 if dtype == E5M2 else 2**-4
+    return scales[role] if scales is not None and least <= scales[role] / room <= 1 + 1 / 32 else None
+
+
 class _Product(torch.autograd.Function):
     """`x @ w.T` in FP64, with each operand of the three products rounded as the recipe says."""
 
@@ -65,7 +80,9 @@ class _Product(torch.autograd.Function):
             if recipe == "block":
                 return quantized(matrix, "block2d" if role == 1 else "block", power_of_two=True)[1]
             dtype = E5M2 if role == 2 and recipe != "mxfp8" else E4M3
-            return quantized(matrix, recipe, dtype, scale=None if scales is None else scales[role])[1]
+            return quantized(matrix, recipe, dtype, scale=_tensor_scale(matrix, recipe, dtype, scales, role))[
+                1
+            ]
 
         ctx.rounded = rounded
         ctx.save_for_backward(x, w)
@@ -96,3 +113,32 @@ def layer_step(layer, recipe, x, dy, scales=None):
             y = linear(y, p[f"{prefix}weight"], p.get(f"{prefix}bias"), recipe, scales)
     y.backward(dy.cpu().double())
     return {"y": y.detach(), "dx": x.grad, **{name: t.grad for name, t in p.items()}}
+
+
+def stepwise(model, recipe, shared=(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))):
+    """An FP64 copy of an unconverted language model whose layers round their operands, one step at a time."""
+    model = copy.deepcopy(model).cpu().double()
+
+    def joined(layers):
+        weights = [layer.weight.T if hasattr(layer, "nf") else layer.weight for layer in layers]
+        last = {}
+
+        def forward(index, x):
+            if index == 0:
+                bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+                last["y"] = linear(x, torch.cat(weights), bias, recipe).split([len(w) for w in weights], -1)
+            return last["y"][index]
+
+        for index, layer in enumerate(layers):
+            layer.forward = functools.partial(forward, index)
+
+    for parent in model.base_model.modules():
+        layers = {
+            n: m for n, m in parent.named_children() if isinstance(m, torch.nn.Linear) or hasattr(m, "nf")
+        }
+        for names in shared:
+            if set(names) <= set(layers):
+                joined([layers.pop(name) for name in names])
+        for layer in layers.values():
+            joined([layer])
+    return model

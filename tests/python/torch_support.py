@@ -1,17 +1,18 @@
 """What the tests share, apart from the references."""
 
+import json
 import os
-from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 import fuse8.torch as f8
-from fuse8 import _core
-from fuse8.torch import _stage
+from fuse8.torch._chain.plan import Plan
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RECIPES = {
+    "speculative": f8.SpeculativeScaling,
     "current": f8.CurrentScaling,
     "delayed": f8.DelayedScaling,
     "block": f8.BlockScaling,
@@ -22,14 +23,12 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 def usable(name, device):
-    """The recipe, emulated only where this GPU or this PyTorch has no product for it."""
+    """The recipe, emulated only where this GPU or this PyTorch has no GEMM for it."""
     if device == "cpu":
         return RECIPES[name]()
     capability = torch.cuda.get_device_capability()
     native = {
-        "block": capability[0] == 9
-        and hasattr(torch.nn.functional, "scaled_mm")
-        and torch.version.cuda not in ("12.6", "12.8"),
+        "block": capability == (9, 0) and torch.version.cuda not in ("12.6", "12.8"),
         "mxfp8": capability >= (10, 0),
     }.get(name, capability >= (8, 9))
     return RECIPES[name](emulate=not native)
@@ -104,48 +103,43 @@ def two_blocks(recipe, device, width=32):
     return randomize_norms(torch.nn.Sequential(*layers)).to(device)
 
 
-class Call(NamedTuple):
-    name: str
-    fp8: bool = False
-    rowwise: bool = False
-    columnwise: bool = False
+def tiny(family, device="cpu", width=32, **options):
+    import transformers
+
+    options |= {"vocab_size": 60, "bos_token_id": 0, "eos_token_id": None, "tie_word_embeddings": True}
+    if family == "GPT2":
+        dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        config = transformers.GPT2Config(
+            n_embd=width, n_layer=2, n_head=2, n_positions=32, **dropouts, **options
+        )
+    else:
+        sizes = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 2}
+        counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+        config = getattr(transformers, f"{family}Config")(**sizes, **counts, **options)
+    # Eager attention gives the same bits on every run.
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_(std=0.02)
+    return randomize_norms(model).to(device).train()
 
 
-class KernelLog:
-    """Records the calls that reach the extension, and the products. `quantize` goes by its source."""
+def tokens_on(device):
+    return torch.randint(60, (2, 12), generator=torch.Generator().manual_seed(1)).to(device)
 
-    SOURCES = ("cast", "activation", "activation_grad", "gated", "gated_grad", "normalized")
 
-    def __init__(self, monkeypatch):
-        self.calls = []
-        for owner, name, describe in (
-            (_core, "quantize", lambda a: self._with_output(self.SOURCES[a[0][0]], a[1])),
-            (_core, "quantize_many", lambda a: self._with_output("cast_many", a[1][0])),
-            (_core, "norm_forward", lambda a: self._with_output("norm", a[3])),
-            (_core, "norm_backward", lambda a: Call("norm_grad")),
-            (_core, "update_delayed_scales", lambda a: Call("update")),
-            (_stage, "product", lambda a: Call("product")),
-        ):
-            monkeypatch.setattr(owner, name, self._logged(getattr(owner, name), describe))
+def chains(function):
+    """Calls it, and returns the steps of each native forward call that it made, as in "norm linear*3"."""
+    calls, forward = [], Plan.forward
 
-    def _logged(self, function, describe):
-        def logged(*arguments):
-            self.calls.append(describe(arguments))
-            return function(*arguments)
+    def logged(plan, tensors, keys, launch=True):
+        if launch:
+            steps = json.loads(plan.text)[2]
+            counts = [len(fields[0]) if kind == "linear" else 1 for kind, *fields in steps]
+            calls.append(" ".join(s[0] + f"*{n}" * (n > 1) for s, n in zip(steps, counts, strict=True)))
+        return forward(plan, tensors, keys, launch)
 
-        return logged
-
-    @staticmethod
-    def _with_output(name, output):
-        rowwise, columnwise = output[:2]
-        data = rowwise or columnwise
-        return Call(name, data is not None and data[1] in (3, 4), rowwise is not None, columnwise is not None)
-
-    def take(self):
-        calls, self.calls = self.calls, []
-        return calls
-
-    def take_counts(self):
-        """A norm with high-precision output counts as "wide_norm"."""
-        names = ["wide_norm" if call.name == "norm" and not call.fp8 else call.name for call in self.take()]
-        return {name: names.count(name) for name in names}
+    with mock.patch.object(Plan, "forward", logged):
+        function()
+    return calls

@@ -1,9 +1,10 @@
 """FP8 training in PyTorch: `convert(model)`, the layers that it uses, and the operations as functions."""
 
-from fuse8.torch._cast import Cast, Quantized
-from fuse8.torch._checkpoint import plain_state_dict
-from fuse8.torch._convert import convert
-from fuse8.torch._functional import (
+from fuse8.torch._checkpoint import old_names as _old_names  # noqa: F401
+from fuse8.torch._checkpoint.entries import plain_state_dict
+from fuse8.torch._convert.replace import convert, revert
+from fuse8.torch._convert.report import report
+from fuse8.torch._functional.functions import (
     NormResult,
     activate,
     activate_backward,
@@ -21,17 +22,26 @@ from fuse8.torch._functional import (
     transpose_dbias,
     update_delayed_scales,
 )
-from fuse8.torch._fused import LayerNormLinear, LayerNormMLP
-from fuse8.torch._linear import Linear
-from fuse8.torch._norm import LayerNorm, RMSNorm
-from fuse8.torch._recipes import BlockScaling, CurrentScaling, DelayedScaling, MXFP8Scaling
-from fuse8.torch._state import reuse_weights
+from fuse8.torch._nn.fused import LayerNormLinear, LayerNormMLP
+from fuse8.torch._nn.linear import Linear
+from fuse8.torch._nn.norm import LayerNorm, RMSNorm
+from fuse8.torch._recipes import (
+    BlockScaling,
+    CurrentScaling,
+    DelayedScaling,
+    MXFP8Scaling,
+    Recipe,
+    SpeculativeScaling,
+)
+from fuse8.torch._state.contexts import disabled, reuse_weights
+from fuse8.torch._tensor import Cast, Format, Quantized
 
 __all__ = [
     "BlockScaling",
     "Cast",
     "CurrentScaling",
     "DelayedScaling",
+    "Format",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -40,6 +50,8 @@ __all__ = [
     "NormResult",
     "Quantized",
     "RMSNorm",
+    "Recipe",
+    "SpeculativeScaling",
     "activate",
     "activate_backward",
     "activate_backward_dbias",
@@ -47,13 +59,16 @@ __all__ = [
     "compute_scale",
     "convert",
     "dequantize",
+    "disabled",
     "norm_backward",
     "norm_forward",
     "plain_state_dict",
     "quantize",
     "quantize_dbias",
     "quantize_many",
+    "report",
     "reuse_weights",
+    "revert",
     "swap_first_dims",
     "transpose",
     "transpose_dbias",

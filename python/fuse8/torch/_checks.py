@@ -1,11 +1,11 @@
-"""Argument checks. The extension sees only addresses, so whatever it cannot know is checked here."""
+"""Argument checks. The extension sees matrices, so whatever it cannot know is checked here."""
 
 from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from fuse8.torch._native import HIGH_PRECISION
+from fuse8.torch._library import HIGH_PRECISION
 
 
 def _listed(options: Collection[object]) -> str:
@@ -14,8 +14,15 @@ def _listed(options: Collection[object]) -> str:
 
 
 def check_choice(operation: str, name: str, value: object, options: Collection[object]) -> None:
-    if value not in options:
+    if value not in tuple(options):
         raise ValueError(f"{operation}: {name} is {value!r}, but it must be {_listed(options)}")
+
+
+def check_types(operation: str, optional: Collection[str] = (), **tensors: object) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor) and (x is not None or name not in optional):
+            found = "None" if x is None else f"a {type(x).__name__}"
+            raise TypeError(f"{operation}: {name} is {found}, but it must be a tensor")
 
 
 def check_tensor(

@@ -1,84 +1,71 @@
-"""Registration with torch.library, and the test for when a call may skip the dispatcher."""
-
-# ruff: noqa: ANN401 - PyTorch's interfaces here are untyped.
+"""How the extension meets PyTorch: its enumerations, what it needs of tensors, and `torch.library`."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from fuse8 import _core
+
+E4M3, E5M2 = FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+HIGH_PRECISION = (torch.float32, torch.float16, torch.bfloat16)
+
+# In the order of the enumerations in include/fuse8/.
+DTYPES = (*HIGH_PRECISION, *FP8, torch.uint8)
+NORMS = ("layer", "rms")
+AMAX_CHOICES = ("max", "most_recent")
+PLAIN_ACTIVATIONS = ("gelu", "qgelu", "silu", "relu", "srelu", "sigmoid")
+GATED_ACTIVATIONS = ("geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu")
+ACTIVATIONS = {name: k for names in (PLAIN_ACTIVATIONS, GATED_ACTIVATIONS) for k, name in enumerate(names)}
+
+
+def _readable(x: Tensor, rows: int, cols: int) -> Tensor:
+    """It is copied only if its rows are not evenly spaced runs of its values."""
+    x = (x.clone() if x._is_zerotensor() else x.resolve_neg()).reshape(rows, cols)
+    row_stride, col_stride = x.stride()
+    if row_stride == 0:
+        return x[:1].contiguous().expand(rows, cols)
+    return x if col_stride == 1 and row_stride >= cols else x.contiguous()
+
+
+def new_bytes(like: Tensor, count: int) -> Tensor:
+    return like.new_empty(count, dtype=torch.uint8)
+
+
+def current_stream(device: int) -> int:
+    return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+
+
+def capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+_core.bind(DTYPES, _readable, new_bytes, current_stream)
+
 _LIBRARY = torch.library.Library("fuse8", "DEF")  # type: ignore[no-untyped-call]
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
-def define(
-    schema: str,
-    real: Callable[..., Any],
-    fake: Callable[..., Any],
-    *,
-    differentiable: bool = False,
-    tags: tuple[torch.Tag, ...] = (),
-) -> Any:
-    """Registers an operator and returns it. A differentiable one still needs its `register_autograd`."""
-    name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))  # type: ignore[no-untyped-call]
-    kernels = dict.fromkeys(("CPU", "CUDA"), _disable_dynamo(real))
-    if not differentiable:
-        kernels["Autograd"] = torch.library.fallthrough_kernel
-    for key, kernel in kernels.items():
-        _LIBRARY.impl(name, kernel, key)  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"fuse8::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.fuse8, name).default
-
-
-def operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
+def operator(
+    schema: str, *, differentiable: bool = False, tags: tuple[torch.Tag, ...] = ()
+) -> Callable[[Callable[..., Any]], Any]:
     """Registers `body(launch, *arguments)`. With `launch` false it only checks and allocates: the fake."""
 
     def register(body: Callable[..., Any]) -> Any:
         def run(launch: bool) -> Callable[..., Any]:
             return functools.wraps(body)(lambda *arguments: body(launch, *arguments))
 
-        return define(schema, run(True), run(False))
+        name = schema.partition("(")[0]
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))  # type: ignore[no-untyped-call]
+        kernels = dict.fromkeys(("CPU", "CUDA"), _disable_dynamo(run(True)))
+        if not differentiable:
+            kernels["Autograd"] = torch.library.fallthrough_kernel
+        for key, kernel in kernels.items():
+            _LIBRARY.impl(name, kernel, key)  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"fuse8::{name}", run(False), lib=_LIBRARY)
+        packet, _, overload = name.partition(".")
+        return getattr(getattr(torch.ops.fuse8, packet), overload or "default")
 
     return register
-
-
-def filled(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
-    """An operator cannot return None, so an empty tensor stands for each absent result."""
-    return tuple(like.new_empty(0, dtype=torch.float32) if x is None else x for x in results)
-
-
-def as_bytes(x: Tensor) -> Tensor:
-    """Operators take float8 data as `uint8`, since opcheck cannot compare float8 arguments."""
-    return x.view(torch.uint8) if x.dtype.is_floating_point and x.dtype.itemsize == 1 else x
-
-
-def can_call_directly(x: Tensor, *others: Tensor | None) -> bool:
-    """True when these are ordinary tensors and nothing is tracing them. It saves the dispatcher's time."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return False
-    for other in others:
-        if type(other) not in _PLAIN_TYPES:
-            return False
-    return type(x) in _PLAIN_TYPES and (x.is_cuda or x.is_cpu)
-
-
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """`function.apply` without its Python layer, which only functorch needs. The input comes first."""
-    bare = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    transforming, unwrap = torch._C._are_functorch_transforms_active, torch._C._functorch.unwrap_if_dead
-
-    def apply(x: Tensor, *others: Any) -> Any:
-        return function.apply(x, *others) if transforming() else bare(unwrap(x), *others)  # type: ignore[no-untyped-call]
-
-    return apply
-
-
-def refuse_double_backward(operation: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{operation}: backward ran with create_graph=True, but it has no second derivative"
-        )

@@ -1,17 +1,78 @@
 """The layers' recipes: how inputs, weights and gradients are scaled."""
 
-import math
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+import json
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from fuse8.torch._checks import check_choice
-from fuse8.torch._native import AMAX_CHOICES, E4M3, FP8
+from fuse8.torch._library import AMAX_CHOICES, E4M3, E5M2, FP8
+from fuse8.torch._tensor import Format, format_of
+
+# All of E4M3 spans less than 2^18.
+_MOST_MARGIN = 16
+
+
+class Quantizer(NamedTuple):
+    """How one kind of tensor is cast: the fields of `fuse8::Quantizer`."""
+
+    format: Format
+    exponent_step: int = 0
+    delayed: bool = False
+    margin: float = 0.0
+
+
+class Recipe:
+    """A format, and a way to find its scales, for a layer's input, its weight and its gradient.
+
+    It is the base of `SpeculativeScaling`, `CurrentScaling`, `DelayedScaling`, `BlockScaling` and
+    `MXFP8Scaling`, which fill those in.
+    """
+
+    name: ClassVar[str]
+    fast_accumulation: bool = False
+    emulate: bool = False
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """Those of the input, the weight and the gradient."""
+        return tuple(quantizer.format for quantizer in self._quantizers())
+
+    def _quantizers(self) -> tuple[Quantizer, Quantizer, Quantizer]:
+        raise NotImplementedError
+
+
+def _per_tensor(grad_dtype: torch.dtype, **options: Any) -> tuple[Quantizer, Quantizer, Quantizer]:
+    forward = Quantizer(Format(), **options)
+    return forward, forward, Quantizer(Format(grad_dtype), **options)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CurrentScaling:
+class SpeculativeScaling(Recipe):
+    """A power of two for each tensor, from its own amax. The last one is tried first, which saves a pass.
+
+    Attributes:
+        grad_dtype, fast_accumulation, emulate: As in `CurrentScaling`.
+    """
+
+    name = "speculative"
+    grad_dtype: torch.dtype = torch.float8_e5m2
+    fast_accumulation: bool = True
+    emulate: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("SpeculativeScaling", "grad_dtype", self.grad_dtype, FP8)
+
+    def _quantizers(self) -> tuple[Quantizer, Quantizer, Quantizer]:
+        # A gradient's amax varies most, and E5M2 has range to spare.
+        forward = Quantizer(Format(), 1)
+        return forward, forward, Quantizer(Format(self.grad_dtype), 4 if self.grad_dtype == E5M2 else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurrentScaling(Recipe):
     """One scale for each tensor, from its own amax.
 
     Attributes:
@@ -21,6 +82,7 @@ class CurrentScaling:
         emulate: Dequantize and multiply in FP32, as on the CPU. It works on any GPU, slowly.
     """
 
+    name = "current"
     grad_dtype: torch.dtype = torch.float8_e5m2
     power_of_two: bool = False
     fast_accumulation: bool = True
@@ -29,10 +91,13 @@ class CurrentScaling:
     def __post_init__(self) -> None:
         check_choice("CurrentScaling", "grad_dtype", self.grad_dtype, FP8)
 
+    def _quantizers(self) -> tuple[Quantizer, Quantizer, Quantizer]:
+        return _per_tensor(self.grad_dtype, exponent_step=int(self.power_of_two))
+
 
 @dataclass(frozen=True, kw_only=True)
-class DelayedScaling:
-    """One scale for each tensor, from its amaxes in earlier steps. It saves a pass over each tensor.
+class DelayedScaling(Recipe):
+    """One scale for each tensor, from its amaxes in earlier steps, unless that would clip or waste range.
 
     Attributes:
         history_length: How many steps' amaxes count.
@@ -42,6 +107,7 @@ class DelayedScaling:
         grad_dtype, fast_accumulation, emulate: As in `CurrentScaling`.
     """
 
+    name = "delayed"
     history_length: int = 16
     amax: str = "max"
     margin: float = 0.0
@@ -58,8 +124,11 @@ class DelayedScaling:
             raise ValueError(
                 f"{name}: history_length is {self.history_length!r}, but it must be an int from 1 up"
             )
-        if not math.isfinite(self.margin):
-            raise ValueError(f"{name}: margin is {self.margin}, but it must be finite")
+        if not isinstance(self.margin, Real) or not abs(self.margin) <= _MOST_MARGIN:
+            raise ValueError(
+                f"{name}: margin is {self.margin!r}, but it must be from -{_MOST_MARGIN} to {_MOST_MARGIN}: "
+                "it counts powers of two"
+            )
         if self.group is not None and not isinstance(self.group, torch.distributed.ProcessGroup):
             raise TypeError(f"{name}: group is {self.group!r}, but it must be a ProcessGroup or None")
 
@@ -67,68 +136,75 @@ class DelayedScaling:
         # A process group cannot be copied, and a recipe never changes.
         return self
 
+    def _quantizers(self) -> tuple[Quantizer, Quantizer, Quantizer]:
+        return _per_tensor(self.grad_dtype, delayed=True, margin=float(self.margin))
+
 
 @dataclass(frozen=True, kw_only=True)
-class BlockScaling:
+class BlockScaling(Recipe):
     """E4M3 with an FP32 scale for each 128 x 128 block of a weight, and each 1 x 128 block of the rest.
 
     Attributes:
         power_of_two, emulate: As in `CurrentScaling`.
     """
 
+    name = "block"
     power_of_two: bool = True
     emulate: bool = False
 
+    def _quantizers(self) -> tuple[Quantizer, Quantizer, Quantizer]:
+        rows, square = (Quantizer(format_of(name), int(self.power_of_two)) for name in ("block", "block2d"))
+        return rows, square, rows
+
 
 @dataclass(frozen=True, kw_only=True)
-class MXFP8Scaling:
+class MXFP8Scaling(Recipe):
     """E4M3 with a power-of-two scale for each 32 elements.
 
     Attributes:
         emulate: As in `CurrentScaling`.
     """
 
+    name = "mxfp8"
     emulate: bool = False
 
+    def _quantizers(self) -> tuple[Quantizer, Quantizer, Quantizer]:
+        each = Quantizer(format_of("mxfp8", swizzled=True))
+        return each, each, each
 
-Recipe: TypeAlias = CurrentScaling | DelayedScaling | BlockScaling | MXFP8Scaling
 
-_BY_NAME: dict[str, Recipe] = {
-    "current": CurrentScaling(),
-    "delayed": DelayedScaling(),
-    "block": BlockScaling(),
-    "mxfp8": MXFP8Scaling(),
+_KINDS = {
+    kind.name: kind
+    for kind in (SpeculativeScaling, CurrentScaling, DelayedScaling, BlockScaling, MXFP8Scaling)
 }
-
-
-class Numerics(NamedTuple):
-    """What the passes need of a recipe, in types that an operator's schema can carry."""
-
-    scaling: str
-    grad_dtype: torch.dtype
-    power_of_two: bool
-    fast_accumulation: bool
-    emulate: bool
 
 
 def to_recipe(operation: str, recipe: Recipe | str) -> Recipe:
     if isinstance(recipe, str):
-        check_choice(operation, "recipe", recipe, _BY_NAME)
-        return _BY_NAME[recipe]
-    if not isinstance(recipe, Recipe):
-        raise TypeError(
-            f"{operation}: recipe is {recipe!r}, but it must be a name or an instance of CurrentScaling, "
-            "DelayedScaling, BlockScaling or MXFP8Scaling"
-        )
+        check_choice(operation, "recipe", recipe, _KINDS)
+        return _KINDS[recipe]()
+    if not isinstance(recipe, tuple(_KINDS.values())):
+        kinds = ", ".join(kind.__name__ for kind in _KINDS.values())
+        raise TypeError(f"{operation}: recipe is {recipe!r}, but it must be a name or an instance of {kinds}")
     return recipe
 
 
-def numerics_of(r: Recipe) -> Numerics:
-    if isinstance(r, CurrentScaling):
-        return Numerics("current", r.grad_dtype, r.power_of_two, r.fast_accumulation, r.emulate)
-    if isinstance(r, DelayedScaling):
-        return Numerics("delayed", r.grad_dtype, False, r.fast_accumulation, r.emulate)
-    # PyTorch's block-scaled products take neither E5M2 nor fast accumulation.
-    if isinstance(r, BlockScaling):
-        return Numerics("block", E4M3, r.power_of_two, False, r.emulate)
-    return Numerics("mxfp8", E4M3, False, False, r.emulate)
+def to_text(recipe: Recipe) -> str:
+    """What a chain needs of it, as an operator can carry it. Layers share a chain if theirs are equal."""
+    plain = {"grad_dtype": str, "margin": float}
+    options = {
+        field.name: plain.get(field.name, bool)(getattr(recipe, field.name))
+        for field in fields(_KINDS[recipe.name])
+        if field.name not in ("history_length", "amax", "group")
+    }
+    return json.dumps([recipe.name, options])
+
+
+def from_text(text: str) -> Recipe:
+    name, options = json.loads(text)
+    if "grad_dtype" in options:
+        options["grad_dtype"] = E4M3 if options["grad_dtype"] == str(E4M3) else E5M2
+    # The first release took margins that are refused now.
+    if "margin" in options:
+        options["margin"] = max(min(options["margin"], _MOST_MARGIN), -_MOST_MARGIN)
+    return _KINDS[name](**options)

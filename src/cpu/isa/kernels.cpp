@@ -7,6 +7,7 @@
 
 #include "cpu/isa/convert.hpp"
 #include "cpu/isa/elementwise.hpp"
+#include "cpu/isa/gemm.hpp"
 #include "cpu/isa/norm.hpp"
 #include "cpu/isa/transpose.hpp"
 
@@ -28,7 +29,7 @@ const Kernels kKernels = {
     .apply_gamma_mode = apply_gamma_mode,
     .normalize = normalize,
     .input_grad = input_grad,
-
+    .gemm = gemm,
 };
 
 }  // namespace fuse8::cpu::FUSE8_ISA

@@ -203,7 +203,8 @@ class BlockSink {
     std::uint32_t codes = 0;
 #pragma unroll
     for (int q = 0; q < kQuarters; ++q) {
-      const std::uint32_t code = numerics::e8m0_from_amax(inside ? amax[q] : 0.0F, fp8_type(format_));
+      const std::uint32_t code =
+          numerics::e8m0_from_amax(inside ? amax[q] : 0.0F, fp8_type(format_), format_.rule);
       memory.multipliers[d][q][line] = numerics::e8m0_multiplier(code);
       codes |= code << (8 * q);
     }

@@ -1,0 +1,1 @@
+"""What users store: delayed scaling's entries in a state_dict, and the names that older pickles use."""

@@ -1,0 +1,113 @@
+"""`convert` and `revert`."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fuse8.torch._checkpoint import adapters
+from fuse8.torch._convert import recognize
+from fuse8.torch._convert.blocks import fuse
+from fuse8.torch._convert.classes import Derived, change_class
+from fuse8.torch._convert.report import check_model, fp8_share
+from fuse8.torch._nn.linear import FP8Module
+from fuse8.torch._nn.norm import NormModule, RMSNorm
+from fuse8.torch._recipes import Recipe, to_recipe
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_ORIGINALS = {ours: theirs for theirs, ours in recognize.SWAPS.items()}
+
+
+def _swap(module: Any, kind: type, recipe: Recipe) -> None:
+    if kind is RMSNorm and not isinstance(module, nn.RMSNorm):
+        module._original, module.normalized_shape = type(module), tuple(module.weight.shape)
+        module.eps, module.elementwise_affine = module.variance_epsilon, True
+    keeps_state = isinstance(module, FP8Module) and module.recipe == recipe
+    change_class(module, kind)
+    if isinstance(module, FP8Module) and not keeps_state:
+        module._set_recipe(recipe)
+
+
+def convert(
+    model: _Model,
+    recipe: Recipe | str = "speculative",
+    filter: Callable[[str, nn.Module], bool] | None = None,
+) -> _Model:
+    """Swaps the model's norms and linear layers for fuse8's, in place, and returns it.
+
+    Parameters, their names and their ties stay as they are. In Hugging Face's GPT-2, Llama, Mistral and Qwen,
+    each block's norms, projections and activation are also fused. It warns if most weights stay as they were.
+
+    Args:
+        model: Any module. Converting it again changes the recipe.
+        recipe: A `Recipe`, or "speculative", "current", "delayed", "block" or "mxfp8".
+        filter: Takes each candidate's name and module, and says whether to swap it. The default swaps all but
+            output heads and routers. A filter of your own decides about those too.
+    """
+    check_model("convert", model)
+    if filter is not None and not callable(filter):
+        raise TypeError(f"convert: filter is {filter!r}, but it must be a function of a name and a module")
+    chosen = to_recipe("convert", recipe)
+    skipped = set(recognize.out_of_reach(model))
+    if filter is None:
+        skipped |= recognize.heads(model) | recognize.routers(model)
+    # All is decided first, so that a filter that raises leaves the model as it was.
+    swaps = [
+        (module, kind)
+        for name, module in model.named_modules()
+        if module not in skipped
+        and (kind := recognize.new_class(module)) is not None
+        and (filter is None or filter(name, module))
+    ]
+    for module, kind in swaps:
+        _swap(module, kind, chosen)
+    for module in model.modules():
+        fuse(module)
+        for name, child in module.named_children():
+            adapters.note_child(module, name, child)
+
+    share = fp8_share(model)
+    if not swaps or (share is not None and share < 0.5):
+        outcome = (
+            f"only {share or 0:.0%} of the model's matrix weights are in FP8"
+            if swaps
+            else "nothing was converted"
+        )
+        hint = "" if filter is None else " (a filter takes the name first, then the module)"
+        warnings.warn(f"convert: {outcome}{hint}; fuse8.torch.report(model) says why", stacklevel=2)
+    return model
+
+
+def _original_norm(norm: NormModule, model: nn.Module) -> Any:
+    """The first release's pickles do not name a norm's class in transformers, but its owner's file does."""
+    if norm._original is not None or not hasattr(norm, "variance_epsilon"):
+        return norm._original
+    owners = [module for module in model.modules() if norm in module.children()]
+    files = [vars(sys.modules[getattr(owner, "_original", type(owner)).__module__]) for owner in owners]
+    return next(
+        (names[name] for names in files for name in sorted(recognize.RMS_NORMS) if name in names), None
+    )
+
+
+def revert(model: _Model) -> _Model:
+    """Gives each converted module its original class again, in place, and returns the model.
+
+    Parameters stay as they are, and delayed scaling's state is dropped. fuse8's own `Linear`, `LayerNorm` and
+    `RMSNorm` become PyTorch's.
+    """
+    check_model("revert", model)
+    for module in model.modules():
+        adapters.forget(module)
+        kind, added = _ORIGINALS.get(type(module)), ["_fp8", "_defer"]
+        if isinstance(module, Derived):
+            kind = module._original if type(module) is module._exact_type else None
+        elif isinstance(module, NormModule) and kind and (original := _original_norm(module, model)):
+            kind, added = original, [*added, "_original", "normalized_shape", "eps", "elementwise_affine"]
+        if kind is not None:
+            change_class(module, kind)
+            module._buffers = dict(module._buffers)
+            for name in added:
+                vars(module).pop(name, None)
+    return model

@@ -1,0 +1,135 @@
+"""`report`: what is in FP8, what is fused, and what was left and why."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from fuse8.torch._convert import recognize
+from fuse8.torch._convert.blocks import MLP, Block
+from fuse8.torch._nn.fused import LayerNormLinear, LayerNormMLP
+from fuse8.torch._nn.linear import FP8Module, can_join
+from fuse8.torch._nn.norm import NormModule, norm_step
+from fuse8.torch._nn.parts import has_hooks
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `report` returns. `str` gives its table.
+
+    Attributes:
+        fp8_share: The FP8 part of the matrix weights, from 0 to 1, with experts but no embeddings or heads.
+    """
+
+    fp8_share: float
+    _table: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._table
+
+
+def check_model(operation: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation}: model is a {type(model).__name__}, but it must be a torch.nn.Module")
+
+
+def _matrices(module: nn.Module) -> Iterator[Tensor]:
+    for name, weight in module.named_parameters(recurse=False):
+        is_matrix = not nn.parameter.is_lazy(weight) and sum(extent > 1 for extent in weight.shape) > 1
+        if is_matrix and not name.endswith("bias") and not re.search("embed|token", name):
+            yield weight
+
+
+def _apart(model: nn.Module) -> dict[nn.Module, str]:
+    embeddings = {
+        module: "an embedding"
+        for name, module in model.named_modules()
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        or ("embed" in name and not isinstance(module, (nn.Linear, FP8Module)))
+    }
+    return embeddings | dict.fromkeys(recognize.heads(model), "an output head")
+
+
+def fp8_share(model: nn.Module) -> float | None:
+    """None if the model has no such weights."""
+    apart = _apart(model)
+    weights = {
+        id(w): (w.numel(), isinstance(m, FP8Module))
+        for m in model.modules()
+        if m not in apart
+        for w in _matrices(m)
+    }
+    total = sum(size for size, _ in weights.values())
+    return sum(size for size, is_fp8 in weights.values() if is_fp8) / total if total else None
+
+
+def _chains(module: Any) -> Iterator[tuple[list[Any], bool]]:
+    """The parts of each chain that a module could run, and whether a call would run it now."""
+    if isinstance(module, (LayerNormLinear, LayerNormMLP)):
+        norm, *layers = module.children()
+        yield [norm, *layers], norm_step(norm) is not None and can_join(*([layer] for layer in layers))
+    if isinstance(module, MLP):
+        yield [getattr(module, name) for name in module._parts], module._fusion() is not None
+    for route in module._routes() if isinstance(module, Block) else ():
+        consumer = getattr(module, route.consumer)
+        layers = [getattr(consumer, name) for name in route.layers if hasattr(consumer, name)]
+        yield [getattr(module, route.norm), consumer, *layers], module._hand_over(route) is not None
+
+
+def _fusions(model: nn.Module) -> dict[nn.Module, str]:
+    found: dict[nn.Module, str] = {}
+    for parts, runs in (chain for module in model.modules() for chain in _chains(module)):
+        why = (
+            "a part has a hook"
+            if any(map(has_hooks, parts))
+            else "a part is wrapped, left out or has no kernel"
+        )
+        for part in parts:
+            if runs or part not in found:
+                found[part] = "fused" if runs else f"not fused: {why}"
+    return found
+
+
+def _rows(model: nn.Module) -> Iterator[tuple[str, str, str, int]]:
+    fusions = _fusions(model)
+    reasons = (
+        dict.fromkeys(recognize.routers(model), "a router") | _apart(model) | recognize.out_of_reach(model)
+    )
+    for name, module in model.named_modules():
+        size = sum(weight.numel() for weight in _matrices(module))
+        if isinstance(module, (FP8Module, NormModule)):
+            runs = f"FP8 {module.recipe.name}" if isinstance(module, FP8Module) else "fuse8 norm"
+            yield name, runs, fusions.get(module, "on its own"), size
+        elif module in reasons and size:
+            yield name, "left", reasons[module], size
+        elif recognize.new_class(module) is not None:
+            yield name, "left", "the filter skipped it, or convert has not seen it", size
+        elif size or ("Norm" in type(module).__name__ and not module._modules):
+            yield name, "left", f"{type(module).__name__} is no linear layer or norm that fuse8 knows", size
+
+
+def report(model: nn.Module, *, quiet: bool = False) -> Report:
+    """Prints what runs in FP8, what is fused, and what was left and why. `quiet` only returns the table."""
+    check_model("report", model)
+    counts: Counter[tuple[str, ...]] = Counter()
+    sizes: Counter[tuple[str, ...]] = Counter()
+    for name, runs, note, size in _rows(model):
+        key = re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or "(the model)", runs, note
+        counts[key] += 1
+        sizes[key] += size
+    rows: list[tuple[str, ...]] = [("Module", "Count", "Weights", "Runs as", "Note")]
+    rows += [
+        (key[0], str(count), f"{sizes[key]:,}" if sizes[key] else "", *key[1:])
+        for key, count in counts.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(format, row, map("{}{}".format, "<>><<", widths))).rstrip() for row in rows]
+    share = fp8_share(model) or 0.0
+    lines.append(f"{share:.1%} of the matrix weights are in FP8, embeddings and heads apart.")
+    result = Report(share, "\n".join(lines))
+    if not quiet:
+        print(result)
+    return result

@@ -1,0 +1,1 @@
+"""The operations as functions, and the operators behind them."""

@@ -1,0 +1,1 @@
+"""The modules. Each names its steps."""

@@ -1,0 +1,58 @@
+"""What a module must know of its parts before one call may stand for theirs."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as everywhere
+
+_origins: dict[Any, str] = {}
+
+
+def origin(kind: Any) -> str:
+    """The class of transformers or PyTorch whose own code is this one's forward method; "" if there is none.
+
+    It goes by where the code is, since anyone can give a class a name, or a class another method.
+    """
+    forward = kind.forward
+    if forward not in _origins:
+        libraries = [sys.modules[name] for name in ("transformers", "torch") if name in sys.modules]
+        folders = tuple(f"{Path(library.__file__ or '').parent}/" for library in libraries)
+
+        def is_foreign(function: Any) -> bool:
+            return not hasattr(function, "__code__") or not function.__code__.co_filename.startswith(folders)
+
+        innermost = inspect.unwrap(forward, stop=is_foreign)
+        _origins[forward] = "" if is_foreign(innermost) else innermost.__qualname__.removesuffix(".forward")
+    return _origins[forward]
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the compiler.
+origin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:
+    """Whether calling the module does more than run its class's forward method."""
+    return bool(
+        module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or (after_forward and module._forward_hooks)
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+        # transformers 4 patches `forward` to record outputs, and then puts the bound method in its place.
+        or (
+            "forward" in module.__dict__
+            and getattr(module.forward, "__func__", None) is not type(module).forward
+        )
+    )
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """Without `Module.__getattr__`, which is slow. A computed parameter is not in this table."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)

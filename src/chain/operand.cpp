@@ -1,0 +1,106 @@
+#include "chain/operand.hpp"
+
+#include "chain/value.hpp"
+
+namespace fuse8::chain {
+namespace {
+
+View resized(View x, std::int64_t rows, std::int64_t cols) {
+  x.rows = rows;
+  x.cols = cols;
+  return x;
+}
+
+bool has_room(const Matrix& out, std::int64_t rows, std::int64_t cols) {
+  return is_aligned(out.view) && out.view.row_stride >= cols &&
+         (out.has_padding || (out.view.rows == rows && out.view.cols == cols));
+}
+
+ConstView repeated(const Matrix& row) { return row.view.with_stride(0); }
+
+void launch_gemm(Pass& pass, const Gemm& gemm) {
+  pass.launch([&](const Context& context) { pass.chain_engine().gemm(gemm, context); },
+              pass.device().is_cuda() ? kGemmWorkspaceBytes : 0);
+}
+
+// With the zeros that pad its depth.
+Quantized whole_depth(const Operand& x, std::int64_t rows) {
+  return {x.matrix.format, resized(x.matrix.data, rows, x.matrix.data.row_stride), x.matrix.scale_inv};
+}
+
+void emulate(Pass& pass, const Operand& a, const Operand& b, const Epilogue& epilogue, const Matrix& out) {
+  const auto decode = [&](const Operand& x) {
+    const Quantized stored = whole_depth(x, x.matrix.data.rows);
+    Matrix values = pass.matrix(stored.data.rows, stored.data.cols, DType::F32);
+    emit_source(pass, values_of(stored), {.rowwise = values.view}, {});
+    return values;
+  };
+  const Matrix left = decode(a);
+  const Matrix right = decode(b);
+  const Matrix product = pass.matrix(out.view.rows, out.view.cols, DType::F32);
+  launch_gemm(pass, {{{DType::F32}, left.view}, {{DType::F32}, right.view}, product.view});
+  pass.add({product.view, repeated(epilogue.bias), epilogue.addend}, out.view);
+}
+
+}  // namespace
+
+OperandShape::OperandShape(const Format& format, std::int64_t rows, std::int64_t depth)
+    : format_(format),
+      rows_(rows),
+      depth_(depth),
+      stride_(format.is_blockwise() ? numerics::round_up(depth, kChunk) : padded(depth)),
+      data_bytes_(aligned_size(padded(rows) * stride_)) {
+  if (format.is_blockwise())
+    scales_ = scale_shape(scaling_of(format), Direction::Rowwise, padded(rows), stride_);
+}
+
+Operand OperandShape::at(char* start, Device device, numerics::TensorScale* scale) const {
+  return {{format_, View(start, format_.dtype, rows_, depth_, device).with_stride(stride_),
+           format_.is_blockwise() ? Scales{start + data_bytes_, scales_.rows, scales_.cols}
+                                  : Scales{&scale->scale_inv}}};
+}
+
+Operand OperandShape::take(Pass& pass, numerics::TensorScale* scale, const View& idle) const {
+  const bool borrows = idle.data != nullptr && idle.row_stride == idle.cols && is_aligned(idle) &&
+                       static_cast<std::size_t>(idle.rows * idle.cols * size_of(idle.dtype)) >= data_bytes_;
+  Block memory = pass.take(bytes() - (borrows ? data_bytes_ : 0));
+  Operand operand = at(borrows ? static_cast<char*>(idle.data) : memory.get(), pass.device(), scale);
+  if (borrows && format_.is_blockwise()) operand.matrix.scale_inv.data = memory.get();
+  operand.memory = std::move(memory);
+  return operand;
+}
+
+bool suits_any_gemm(const Matrix& out) { return has_room(out, padded(out.view.rows), padded(out.view.cols)); }
+
+void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& epilogue, const Matrix& out) {
+  const View& result = out.view;
+  if (result.rows == 0 || result.cols == 0 || a.matrix.data.cols == 0) {
+    return pass.add({repeated(epilogue.bias), epilogue.addend}, result);
+  }
+  if (pass.options().recipe.emulate || !pass.device().is_cuda()) return emulate(pass, a, b, epilogue, out);
+
+  // The row count is the stride of F32 block scales, so it must be the one that they were stored with.
+  const Format& format = a.matrix.format;
+  const std::int64_t rows =
+      format.is_blockwise() && format.scale_type == ScaleType::F32 ? padded(result.rows) : result.rows;
+  const std::int64_t cols = padded(result.cols);
+  const Matrix product =
+      has_room(out, rows, cols) ? out : pass.matrix(result.rows, result.cols, result.dtype);
+  // cuBLASLt has no F32 bias for FP8 operands.
+  const bool takes_bias = result.dtype != DType::F32;
+  const bool takes_addend =
+      epilogue.addend.dtype == result.dtype && has_room(read_only(epilogue.addend), rows, cols);
+  launch_gemm(pass, {whole_depth(a, rows), whole_depth(b, cols), resized(product.view, rows, cols),
+                     takes_bias ? epilogue.bias.view : View{}, takes_addend ? epilogue.addend : ConstView{},
+                     epilogue.fast_accumulation && !format.is_blockwise()});
+
+  const Terms rest{product.view, takes_bias ? ConstView{} : repeated(epilogue.bias),
+                   takes_addend ? ConstView{} : epilogue.addend};
+  if (rest[1].present() || rest[2].present()) {
+    pass.add(rest, result);
+  } else if (product.memory != out.memory) {
+    pass.copy(product.view, result);
+  }
+}
+
+}  // namespace fuse8::chain

@@ -1,0 +1,50 @@
+// FP8 matrices as a GEMM reads them, and the GEMM.
+//
+// It computes a b^T, so each operand is scaled and stored along the summed dimension, its depth. The
+// columnwise copy of a matrix is the operand that stands for its transpose, in every format.
+#pragma once
+
+#include "chain/pass.hpp"
+
+namespace fuse8::chain {
+
+// `matrix.data` has the true extents. Its stride is the padded depth, and `padded` rows are there.
+struct Operand {
+  Quantized matrix{};
+  Block memory{};
+
+  [[nodiscard]] bool present() const { return matrix.data.present(); }
+};
+
+class OperandShape {
+ public:
+  OperandShape(const Format& format, std::int64_t rows, std::int64_t depth);
+
+  [[nodiscard]] std::size_t bytes() const { return data_bytes_ + aligned_size(scales_.bytes); }
+  // One scale for the tensor is not part of those bytes, but is at `scale`.
+  [[nodiscard]] Operand at(char* start, Device device, numerics::TensorScale* scale) const;
+  // In the workspace, unless its data fits `idle`: memory that nothing needs while the operand lives.
+  [[nodiscard]] Operand take(Pass& pass, numerics::TensorScale* scale, const View& idle = {}) const;
+
+ private:
+  Format format_;
+  std::int64_t rows_;
+  std::int64_t depth_;
+  std::int64_t stride_;
+  std::size_t data_bytes_;
+  ScaleShape scales_{};
+};
+
+struct Epilogue {
+  Matrix bias{};  // One row in the output's dtype, aligned, with its padding.
+  ConstView addend{};
+  bool fast_accumulation = false;
+};
+
+// out = a b^T + bias + addend, for any extents and any `out`.
+void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& epilogue, const Matrix& out);
+
+// Whether a GEMM in any format can write straight into it.
+bool suits_any_gemm(const Matrix& out);
+
+}  // namespace fuse8::chain

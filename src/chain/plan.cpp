@@ -1,0 +1,100 @@
+#include "chain/plan.hpp"
+
+#include <algorithm>
+
+#include "chain/pass.hpp"
+
+namespace fuse8::chain {
+namespace {
+
+// A call's regions must fit the checker, and widths leave room for the sizes that are multiplied from them.
+constexpr std::size_t kMostInputs = 64;
+constexpr std::int64_t kWidest = std::int64_t{1} << 28;
+
+}  // namespace
+
+std::size_t saved_size(const Plan& plan, std::int64_t tokens) {
+  return plan.saved_fixed + plan.saved_per_chunk * numerics::ceil_div(tokens, kChunk);
+}
+
+Planner::Planner(Plan& whole, std::int64_t width) : plan(whole) {
+  const ChainOptions& options = plan.options;
+  value = {width, options.input_dtype.value_or(options.dtype), false, true};
+  for (const auto& [name, dtype] : {std::pair{"dtype", options.dtype}, {"input_dtype", value.dtype}}) {
+    if (!is_high_precision(dtype)) refuse("{} is {}, but it must be F32, F16 or BF16", name, name_of(dtype));
+  }
+  plan.outputs.push_back({"the output"});
+  value.has_grad = has_grad(add_matrix("the input", value.dtype));
+}
+
+void Planner::add_step(const Step& step) {
+  prefix_ = text("step {}'s ", ++step_);
+  step_has_grad_ = false;
+  replayable = std::exchange(replays, nullptr);
+  plan.steps.push_back(std::visit([&](const auto& one) { return plan_step(one, *this); }, step));
+  value = {value.cols, plan.options.dtype, value.has_grad || step_has_grad_, false};
+}
+
+void Planner::finish() {
+  prefix_.clear();
+  if (plan.steps.empty()) refuse("steps is empty, but it needs at least one");
+  for (const int place : plan.options.frozen) {
+    if (place < 0 || place >= std::ssize(plan.inputs)) {
+      refuse("frozen has {}, but the inputs are 0 to {}", place, plan.inputs.size() - 1);
+    }
+  }
+  plan.outputs[0] = {"the output", ChainTensor::kTokens, value.cols, value.dtype, value.has_grad};
+  for (const ChainTensor& input : plan.inputs)
+    plan.input_grad_names.push_back("the gradient of " + input.name);
+  for (const ChainTensor& out : plan.outputs) plan.output_grad_names.push_back("the gradient of " + out.name);
+}
+
+std::size_t Planner::add_input(ChainTensor tensor, std::optional<std::size_t> same_dtype_as) {
+  const std::size_t place = plan.inputs.size();
+  if (place == kMostInputs) refuse("{} is input {}, but a chain takes at most that many", tensor.name, place);
+  if (tensor.cols < 0 || std::max(tensor.rows, tensor.cols) > kWidest) {
+    refuse("{} would be [{}, {}], but each width must be from 0 to {}", tensor.name, tensor.rows, tensor.cols,
+           kWidest);
+  }
+  const ChainOptions& options = plan.options;
+  tensor.name = prefix_ + tensor.name;
+  tensor.step = step_;
+  tensor.has_grad = options.training && std::ranges::count(options.frozen, static_cast<int>(place)) == 0;
+  step_has_grad_ = step_has_grad_ || tensor.has_grad;
+  plan.inputs.push_back(std::move(tensor));
+  plan.dtype_leaders.push_back(same_dtype_as.value_or(place));
+  return place;
+}
+
+std::size_t Planner::add_matrix(const char* name, DType dtype) {
+  return add_input({name, ChainTensor::kTokens, value.cols, dtype}, {});
+}
+
+std::size_t Planner::add_parameter(const std::string& name, std::int64_t rows, std::int64_t cols,
+                                   std::optional<std::size_t> same_dtype_as) {
+  return add_input({name, rows, cols}, same_dtype_as);
+}
+
+std::size_t Planner::add_output(const char* name, DType dtype) {
+  plan.outputs.push_back({prefix_ + name, ChainTensor::kTokens, value.cols, dtype,
+                          value.has_grad || step_has_grad_, false, step_});
+  return plan.outputs.size() - 1;
+}
+
+Saved Planner::save_fixed(std::size_t bytes) {
+  return {std::exchange(plan.saved_fixed, plan.saved_fixed + aligned_size(bytes)), false};
+}
+
+Saved Planner::save_per_chunk(std::size_t bytes) {
+  return {std::exchange(plan.saved_per_chunk, plan.saved_per_chunk + aligned_size(bytes)), true};
+}
+
+Kept Planner::keep(const Boundary& boundary) {
+  if (!boundary.is_chain_input) {
+    return {boundary, save_per_chunk(kChunk * padded(boundary.cols) * size_of(boundary.dtype))};
+  }
+  read_in_backward(0);
+  return {boundary};
+}
+
+}  // namespace fuse8::chain

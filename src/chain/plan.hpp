@@ -1,0 +1,127 @@
+// A chain's plan: all that follows from its steps and widths. Nothing here depends on the token count.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "fuse8/chain.hpp"
+#include "numerics/guesses.hpp"
+
+namespace fuse8::chain {
+
+class Pass;
+class Value;
+using ValuePtr = std::unique_ptr<Value>;
+
+// Saved memory grows in chunks of this many tokens, the largest block of any format.
+inline constexpr std::int64_t kChunk = 128;
+inline constexpr std::size_t kAlignment = 256;
+
+// Part of the saved block. The parts of a fixed size come first.
+struct Saved {
+  std::size_t offset;
+  bool per_chunk;
+};
+
+// The matrix between two steps.
+struct Boundary {
+  std::int64_t cols;
+  DType dtype;
+  bool has_grad;
+  bool is_chain_input;
+};
+
+// A boundary whose values backward will find again: in the chain's input, or else here.
+struct Kept {
+  Boundary boundary;
+  std::optional<Saved> saved;
+};
+
+// A step whose output backward can compute again for less than it would cost to save.
+class Replayable {
+ public:
+  virtual ~Replayable() = default;
+  virtual void keep_for_replay(class Planner& planner) = 0;
+  [[nodiscard]] virtual ValuePtr replay(Pass& pass) const = 0;
+};
+
+// A step returns its result as a `Value` that is not computed yet, so that the next one can ask for it in the
+// format that it wants.
+class PlannedStep {
+ public:
+  virtual ~PlannedStep() = default;
+
+  // The scales that the pass must open for it, all in one launch.
+  virtual void list_scales(Pass& /*pass*/, std::vector<numerics::Opening>& /*openings*/) const {}
+  [[nodiscard]] virtual ValuePtr forward(Pass& pass, ValuePtr input) const = 0;
+  // Null if the step's input has no gradient.
+  [[nodiscard]] virtual ValuePtr backward(Pass& pass, ValuePtr grad) const = 0;
+};
+
+struct Plan {
+  ChainOptions options;
+  std::vector<std::unique_ptr<PlannedStep>> steps;
+  std::vector<ChainTensor> inputs;
+  std::vector<ChainTensor> outputs;
+  // Made here, so that no call has to.
+  std::vector<std::string> input_grad_names;
+  std::vector<std::string> output_grad_names;
+  // For each input, the one whose dtype it must share: itself, if there is no other.
+  std::vector<std::size_t> dtype_leaders;
+  std::vector<std::size_t> weight_cache_bytes;  // For each linear step.
+  std::size_t saved_fixed = 0;
+  std::size_t saved_per_chunk = 0;
+};
+
+std::size_t saved_size(const Plan& plan, std::int64_t tokens);
+
+// What a step is given while it is planned. It declares its tensors and what it saves, and updates `value`.
+class Planner {
+ public:
+  Planner(Plan& plan, std::int64_t width);
+
+  void add_step(const Step& step);
+  void finish();
+
+  template <class... Args>
+  [[noreturn]] void refuse(fmt::format_string<Args...> pattern, Args&&... args) const {
+    fail("{}: {}{}", plan.options.name, prefix_, text(pattern, std::forward<Args>(args)...));
+  }
+
+  // These return the tensor's place. A matrix has a row for each token.
+  std::size_t add_matrix(const char* name, DType dtype);
+  std::size_t add_parameter(const std::string& name, std::int64_t rows, std::int64_t cols,
+                            std::optional<std::size_t> same_dtype_as = {});
+  std::size_t add_output(const char* name, DType dtype);
+  [[nodiscard]] bool has_grad(std::size_t input) const { return plan.inputs[input].has_grad; }
+  void read_in_backward(std::size_t input) { plan.inputs[input].read_by_backward = true; }
+
+  Saved save_fixed(std::size_t bytes);
+  Saved save_per_chunk(std::size_t bytes);
+  Kept keep(const Boundary& boundary);
+
+  Plan& plan;
+  // What the step takes.
+  Boundary value;
+  // The step before, if it can replay `value`. A step that can replay its own result sets `replays`.
+  Replayable* replayable = nullptr;
+  Replayable* replays = nullptr;
+
+ private:
+  std::size_t add_input(ChainTensor tensor, std::optional<std::size_t> same_dtype_as);
+
+  int step_ = -1;
+  std::string prefix_;
+  bool step_has_grad_ = false;
+};
+
+// One for each alternative of `Step`, in steps/.
+std::unique_ptr<PlannedStep> plan_step(const step::Norm& step, Planner& planner);
+std::unique_ptr<PlannedStep> plan_step(const step::Linear& step, Planner& planner);
+std::unique_ptr<PlannedStep> plan_step(const step::Activation& step, Planner& planner);
+std::unique_ptr<PlannedStep> plan_step(const step::Add& step, Planner& planner);
+
+}  // namespace fuse8::chain

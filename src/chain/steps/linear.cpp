@@ -1,0 +1,264 @@
+// Saves the scales of its input and weight, and the transposed input in FP8 if the weight has a gradient and
+// the step before cannot replay it. Backward casts the weight again: a kept copy would cost a byte for each
+// parameter, which no sharding divides.
+#include <functional>
+
+#include "chain/weights.hpp"
+
+namespace fuse8::chain {
+namespace {
+
+// A GEMM that waits for its output, and so can still take an addend.
+class Product final : public Value {
+ public:
+  using Run = std::function<void(Pass&, const ConstView& addend, const Matrix& out)>;
+  Product(std::int64_t row_count, std::int64_t col_count, Run run)
+      : Value(row_count, col_count), run_(std::move(run)) {}
+
+  void store(Pass& pass, const Matrix& out) override { run_(pass, addend_.view, out); }
+
+  bool absorb(const Matrix& addend) override {
+    if (addend_.view.present()) return false;
+    addend_ = addend;
+    return true;
+  }
+
+ private:
+  Run run_;
+  Matrix addend_;
+};
+
+// The gradients of several parameters as one matrix: their own memory if they lie one after the other.
+class JointGradient {
+ public:
+  JointGradient(std::span<const View> parts, std::int64_t rows, std::int64_t cols) : parts_(parts) {
+    const View& first = parts[0];
+    whole_.view = parts.size() == 1 ? first : View(first.data, first.dtype, rows, cols, first.device);
+    const void* next = first.data;
+    for (const View& part : parts) {
+      const bool follows = part.present() && part.data == next && part.dtype == first.dtype &&
+                           (part.rows <= 1 || part.row_stride == part.cols);
+      is_staged_ = is_staged_ || (parts.size() > 1 && !follows);
+      next = part.columns(part.rows * part.cols, 0).data;
+    }
+  }
+
+  // Memory that may be used for something else until `begin`.
+  [[nodiscard]] View idle() const { return is_staged_ ? View{} : whole_.view; }
+
+  const Matrix& begin(Pass& pass) {
+    if (is_staged_) whole_ = pass.matrix(whole_.view.rows, whole_.view.cols, DType::F32);
+    return whole_;
+  }
+
+  // `sizes` are the parts' rows, or for biases their columns.
+  void finish(Pass& pass, std::span<const std::int64_t> sizes, bool by_columns) {
+    std::int64_t first = 0;
+    for (std::size_t k = 0; is_staged_ && k < parts_.size(); first += sizes[k++]) {
+      pass.copy(by_columns ? whole_.view.columns(first, sizes[k]) : rows_of(whole_.view, first, sizes[k]),
+                parts_[k]);
+    }
+    whole_ = {};
+  }
+
+ private:
+  std::span<const View> parts_;
+  Matrix whole_;
+  bool is_staged_ = false;
+};
+
+class LinearStep final : public PlannedStep {
+ public:
+  LinearStep(const step::Linear& step, Planner& planner)
+      : step_(step),
+        recipe_(planner.plan.options.recipe),
+        input_(planner.value),
+        index_(planner.plan.weight_cache_bytes.size()),
+        first_weight_(planner.plan.inputs.size()) {
+    check_recipe(planner, recipe_);
+    declare_parameters(planner);
+    if (input_.has_grad || weight_grad_ || bias_grad_)
+      scales_ = planner.save_fixed(2 * sizeof(numerics::TensorScale));
+    for (std::size_t k = 0; input_.has_grad && k < count(); ++k) planner.read_in_backward(first_weight_ + k);
+    if (weight_grad_ && planner.replayable != nullptr) {
+      planner.replayable->keep_for_replay(planner);
+      replayable_ = planner.replayable;
+    } else if (weight_grad_) {
+      transposed_input_ = planner.save_per_chunk(transposed_input(kChunk).bytes());
+    }
+    planner.plan.weight_cache_bytes.push_back(
+        Weights::cache_bytes(recipe_.weight.format, weight_rows(), weight_cols()));
+    planner.value.cols = outputs_;
+  }
+
+  void list_scales(Pass& pass, std::vector<numerics::Opening>& openings) const override {
+    if (pass.is_backward() && !scales_) return;
+    if (recipe_.input.format.is_blockwise() && cache(pass) == nullptr) return;
+    openings.push_back(search(pass, kInput).opening());
+    openings.push_back(search(pass, kWeight).opening());
+    if (pass.is_backward()) openings.push_back(search(pass, kGradient).opening());
+  }
+
+  ValuePtr forward(Pass& pass, ValuePtr input) const override {
+    std::unique_ptr<Castable> values = castable(pass, std::move(input), input_.dtype);
+    const ScaleSearch of_input = search(pass, kInput);
+    const Operand x =
+        OperandShape(recipe_.input.format, pass.tokens(), input_.cols).take(pass, of_input.scale);
+    cast(pass, *values, of_input, x, transposed_input_ ? saved_input(pass) : Operand{});
+    values.reset();
+    return std::make_unique<Product>(pass.tokens(), outputs_,
+                                     [this, x](Pass& later, const ConstView& addend, const Matrix& out) {
+                                       multiply(later, x, weight(later, step_.transposed),
+                                                {bias(later), addend, recipe_.fast_accumulation}, out);
+                                     });
+  }
+
+  ValuePtr backward(Pass& pass, ValuePtr grad) const override {
+    if (!input_.has_grad) {
+      differentiate(pass, std::move(grad), {}, nullptr);
+      return nullptr;
+    }
+    // All of it waits for the output, which lives longest and so is best placed first.
+    return std::make_unique<Product>(pass.tokens(), input_.cols,
+                                     [this, dy = std::make_shared<ValuePtr>(std::move(grad))](
+                                         Pass& later, const ConstView& addend, const Matrix& out) {
+                                       differentiate(later, std::move(*dy), addend, &out);
+                                     });
+  }
+
+ private:
+  [[nodiscard]] std::size_t count() const { return step_.outputs.size(); }
+  [[nodiscard]] std::int64_t weight_rows() const { return step_.transposed ? input_.cols : outputs_; }
+  [[nodiscard]] std::int64_t weight_cols() const { return step_.transposed ? outputs_ : input_.cols; }
+  [[nodiscard]] char* cache(const Pass& pass) const {
+    return static_cast<char*>(pass.state(index_).weight_cache);
+  }
+
+  void declare_parameters(Planner& planner) {
+    if (count() == 0 || (step_.transposed && count() > 1)) {
+      planner.refuse("outputs has {} entries, but it needs {}", count(),
+                     step_.transposed ? "one for a transposed weight" : "at least one");
+    }
+    const auto name = [&](const char* kind, std::size_t k) {
+      return count() == 1 ? kind : text("{} {}", kind, k);
+    };
+    for (std::size_t k = 0; k < count(); ++k) {
+      const std::int64_t size = step_.outputs[k];
+      if (size < 0) planner.refuse("outputs has {}, but no width may be negative", size);
+      const std::size_t place =
+          planner.add_parameter(name("weight", k), step_.transposed ? input_.cols : size,
+                                step_.transposed ? size : input_.cols, first_weight_);
+      weight_grad_ = weight_grad_ || planner.has_grad(place);
+      outputs_ += size;
+    }
+    for (std::size_t k = 0; step_.bias && k < count(); ++k) {
+      const std::size_t place = planner.add_parameter(name("bias", k), 1, step_.outputs[k]);
+      bias_grad_ = bias_grad_ || planner.has_grad(place);
+    }
+  }
+
+  // Where forward works, so that backward finds its scales.
+  [[nodiscard]] numerics::TensorScale* forward_scale(const Pass& pass, Role role) const {
+    return (scales_ ? reinterpret_cast<numerics::TensorScale*>(pass.address(*scales_))
+                    : pass.scales(index_)) +
+           role;
+  }
+
+  [[nodiscard]] ScaleSearch search(const Pass& pass, Role role) const {
+    const Quantizer& quantizer = role == kInput    ? recipe_.input
+                                 : role == kWeight ? recipe_.weight
+                                                   : recipe_.gradient;
+    const LinearState state = pass.state(index_);
+    if (!pass.is_backward()) return ScaleSearch::first(quantizer, state, role, forward_scale(pass, role));
+    numerics::TensorScale* const scale = pass.scales(index_) + role;
+    if (role == kGradient) return ScaleSearch::first(quantizer, state, role, scale);
+    return ScaleSearch::again(quantizer, state, role, scale, forward_scale(pass, role));
+  }
+
+  [[nodiscard]] OperandShape transposed_input(std::int64_t tokens) const {
+    return {recipe_.input.format, input_.cols, tokens};
+  }
+
+  [[nodiscard]] Operand saved_input(const Pass& pass) const {
+    return transposed_input(pass.tokens())
+        .at(pass.address(transposed_input_.value()), pass.device(), forward_scale(pass, kInput));
+  }
+
+  Operand replayed_input(Pass& pass) const {
+    const ScaleSearch of_input = search(pass, kInput);
+    Operand x = transposed_input(pass.tokens()).take(pass, of_input.scale);
+    cast(pass, *castable(pass, replayable_->replay(pass), input_.dtype), of_input, {}, x);
+    return x;
+  }
+
+  Operand weight(Pass& pass, bool columnwise) const {
+    Weights weights(pass.args().forward.inputs.subspan(first_weight_, count()), weight_rows(),
+                    recipe_.weight.format);
+    if (cache(pass) == nullptr) return weights.cast_afresh(pass, search(pass, kWeight), columnwise);
+    if (!pass.is_backward()) weights.refresh(pass, search(pass, kWeight), cache(pass));
+    return weights.cached(cache(pass), columnwise);
+  }
+
+  Matrix bias(Pass& pass) const {
+    if (!step_.bias) return {};
+    const auto parts = pass.args().forward.inputs.subspan(first_weight_ + count(), count());
+    const DType dtype = pass.options().dtype;
+    if (count() == 1 && parts[0].dtype == dtype && is_aligned(parts[0]) && outputs_ == padded(outputs_)) {
+      return read_only(parts[0]);
+    }
+    Matrix whole = pass.matrix(1, outputs_, dtype);
+    std::int64_t first = 0;
+    for (const ConstView& part : parts) {
+      pass.add({part}, whole.view.columns(first, part.cols));
+      first += part.cols;
+    }
+    return whole;
+  }
+
+  void differentiate(Pass& pass, ValuePtr grad, const ConstView& addend, const Matrix* dx) const {
+    const std::span<const View> grads = pass.args().input_grads.subspan(first_weight_);
+    JointGradient dweight(grads.first(count()), weight_rows(), weight_cols());
+    std::optional<JointGradient> dbias;
+    if (bias_grad_) dbias.emplace(grads.subspan(count(), count()), 1, outputs_);
+
+    std::unique_ptr<Castable> values = castable(pass, std::move(grad), pass.options().dtype);
+    const ScaleSearch of_grad = search(pass, kGradient);
+    const Format& format = recipe_.gradient.format;
+    Operand dy, dy_transposed;
+    if (weight_grad_) dy_transposed = OperandShape(format, outputs_, pass.tokens()).take(pass, of_grad.scale);
+    // The weight's gradient is written last, so until then its memory is free.
+    if (dx != nullptr)
+      dy = OperandShape(format, pass.tokens(), outputs_).take(pass, of_grad.scale, dweight.idle());
+    cast(pass, *values, of_grad, dy, dy_transposed, {.dbias = {dbias ? dbias->begin(pass).view : View{}}});
+    values.reset();
+    if (dbias) dbias->finish(pass, step_.outputs, true);
+
+    if (dx != nullptr) multiply(pass, dy, weight(pass, !step_.transposed), {.addend = addend}, *dx);
+    dy = {};
+    if (!weight_grad_) return;
+    const Operand x_transposed = replayable_ != nullptr ? replayed_input(pass) : saved_input(pass);
+    multiply(pass, step_.transposed ? x_transposed : dy_transposed,
+             step_.transposed ? dy_transposed : x_transposed, {}, dweight.begin(pass));
+    dweight.finish(pass, step_.outputs, false);
+  }
+
+  step::Linear step_;
+  Recipe recipe_;
+  Boundary input_;
+  std::size_t index_;  // Among the linear steps.
+  std::size_t first_weight_;
+  std::int64_t outputs_ = 0;
+  bool weight_grad_ = false;
+  bool bias_grad_ = false;
+  const Replayable* replayable_ = nullptr;
+  std::optional<Saved> scales_;
+  std::optional<Saved> transposed_input_;
+};
+
+}  // namespace
+
+std::unique_ptr<PlannedStep> plan_step(const step::Linear& step, Planner& planner) {
+  return std::make_unique<LinearStep>(step, planner);
+}
+
+}  // namespace fuse8::chain

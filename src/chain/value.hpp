@@ -1,0 +1,53 @@
+// What one step hands to the next: a matrix that need not exist yet. It owns the memory that it reads.
+#pragma once
+
+#include "chain/pass.hpp"
+
+namespace fuse8::chain {
+
+class Value {
+ public:
+  Value(std::int64_t row_count, std::int64_t col_count) : rows(row_count), cols(col_count) {}
+  virtual ~Value() = default;
+
+  // Computes it into memory, once.
+  virtual void store(Pass& pass, const Matrix& out) = 0;
+  // Where it is, if it is in memory already.
+  [[nodiscard]] virtual const Matrix* place() const { return nullptr; }
+  // Becomes the sum with `addend`, if its kernel can add that for nothing.
+  virtual bool absorb(const Matrix& /*addend*/) { return false; }
+
+  const std::int64_t rows;
+  const std::int64_t cols;
+};
+
+struct Emission {
+  ColumnSums dbias{};
+  // With a flag, the launch is expected to be skipped.
+  const float* noop = nullptr;
+
+  [[nodiscard]] Odds odds() const { return noop == nullptr ? Odds::Likely : Odds::Unlikely; }
+};
+
+// A value that can go straight to FP8, as often as it is asked.
+class Castable : public Value {
+ public:
+  using Value::Value;
+  virtual void emit(Pass& pass, const Output& out, const Emission& emission) = 0;
+  void store(Pass& pass, const Matrix& out) override { emit(pass, {.rowwise = out.view}, {}); }
+};
+
+void emit_source(Pass& pass, const Source& source, const Output& out, const Emission& emission);
+
+// The source's values. It reads from up to two matrices.
+ValuePtr value_of(const Source& source, Matrix first = {}, Matrix second = {});
+ValuePtr value_of(Matrix matrix);
+ValuePtr sum_of(Pass& pass, ValuePtr value, Matrix addend, DType dtype);
+
+// These compute the value, unless it is already so.
+Matrix in_memory(Pass& pass, ValuePtr value, DType dtype);
+std::unique_ptr<Castable> castable(Pass& pass, ValuePtr value, DType dtype);
+// A step's input, in the place where backward will look for it, if there is one.
+Matrix in_memory(Pass& pass, ValuePtr value, const Boundary& boundary, const std::optional<Kept>& kept);
+
+}  // namespace fuse8::chain

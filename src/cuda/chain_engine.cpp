@@ -1,0 +1,79 @@
+// Launches what only chains need.
+#include "cublaslt/backend.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/chain_kernels.hpp"
+#include "cuda/describe.hpp"
+
+namespace fuse8::cuda {
+namespace {
+
+// As many blocks as the card holds at once. They loop over the pieces.
+Shape piece_shape(const Queue& queue, std::int64_t rows, std::int64_t cols) {
+  const std::int64_t pieces = rows * numerics::ceil_div(cols, kPiece);
+  return {std::min(pieces, std::int64_t{8} * queue.card().sm_count), kPieceThreads};
+}
+
+class CudaChainEngine final : public ChainEngine {
+ public:
+  [[nodiscard]] std::string gemm_obstacle(const Format& format, Device device) const override {
+    return cublaslt::obstacle(format, card(device).compute_capability);
+  }
+
+  void gemm(const Gemm& args, const Context& context) const override {
+    const DeviceScope scope(args.out.device);
+    cublaslt::gemm(args, context);
+  }
+
+  void add(const Terms& terms, const View& out, const Context& context) const override {
+    const Queue queue(out.device, context);
+    queue.launch(add_kernel(), piece_shape(queue, out.rows, out.cols),
+                 {{terms[0], terms[1], terms[2]}, out, context.noop});
+  }
+
+  void open_scales(std::span<const numerics::Opening> openings, Device device,
+                   const Context& context) const override {
+    const Queue queue(device, context);
+    for (std::size_t first = 0; first < openings.size(); first += kOpeningsPerLaunch) {
+      const auto part =
+          openings.subspan(first, std::min<std::size_t>(kOpeningsPerLaunch, openings.size() - first));
+      OpenParams params{.count = static_cast<int>(part.size())};
+      std::ranges::copy(part, params.openings);
+      queue.launch(open_scales_kernel(), {1, kOpeningsPerLaunch}, params);
+    }
+  }
+
+  void check_guess(const numerics::GuessCheck& check, Device device, const Context& context) const override {
+    Queue(device, context).launch(check_guess_kernel(), {1, 1}, check);
+  }
+
+  void fingerprint(const ConstView& x, std::uint64_t first_place, std::uint64_t* sum,
+                   const Context& context) const override {
+    const bool dense = x.row_stride == x.cols;
+    const std::int64_t rows = dense ? 1 : x.rows;
+    const std::int64_t row_bytes = (dense ? x.rows : 1) * x.cols * size_of(x.dtype);
+    const std::int64_t pitch = dense ? 0 : pitch_of(x);
+    const bool wide = (reinterpret_cast<std::uintptr_t>(x.data) | row_bytes | pitch) % 8 == 0;
+    const std::int64_t words = row_bytes / (wide ? 8 : 2);
+    const Queue queue(x.device, context);
+    queue.launch(fingerprint_kernel(wide), piece_shape(queue, rows, words),
+                 {static_cast<const char*>(x.data), rows, words, pitch, first_place, sum});
+  }
+
+  void check_cache(const numerics::CacheCheck& check, Device device, const Context& context) const override {
+    Queue(device, context).launch(check_cache_kernel(), {1, 1}, check);
+  }
+
+  [[nodiscard]] float* spare_floats(Device device) const override {
+    return static_cast<float*>(symbol_address(spare_floats_symbol(), device));
+  }
+};
+
+}  // namespace
+
+const ChainEngine& chain_engine(const char* operation, Device device) {
+  static const CudaChainEngine instance;
+  check_usable(operation, device);
+  return instance;
+}
+
+}  // namespace fuse8::cuda

@@ -1,0 +1,102 @@
+// What a chain needs between its casts and GEMMs: the checks of guesses, and sums that no GEMM can take.
+#include "cuda/chain_kernels.hpp"
+#include "cuda/device/access.cuh"
+
+namespace fuse8::cuda {
+namespace {
+
+__device__ float spare_floats[kSpareFloats];
+
+__global__ void open_scales(const __grid_constant__ OpenParams params) {
+  begin_kernel();
+  if (static_cast<int>(threadIdx.x) < params.count) numerics::open_scale(params.openings[threadIdx.x]);
+}
+
+__global__ void check_guess(const numerics::GuessCheck check) {
+  begin_kernel();
+  numerics::check_guess(check);
+}
+
+__global__ void check_cache(const numerics::CacheCheck check) {
+  begin_kernel();
+  numerics::check_cache(check);
+}
+
+// Calls `body(row, col)` for each piece, with this thread's first column. Its others are a block apart.
+template <class Body>
+__device__ __forceinline__ void for_each_piece(std::int64_t rows, std::int64_t cols, Body&& body) {
+  const std::int64_t across = numerics::ceil_div(cols, kPiece);
+  for (std::int64_t piece = blockIdx.x; piece < rows * across; piece += gridDim.x) {
+    body(piece / across, piece % across * kPiece + threadIdx.x);
+  }
+}
+
+__device__ __forceinline__ float element(const ConstView& x, std::int64_t at) {
+  if (x.dtype == DType::F32) return static_cast<const float*>(x.data)[at];
+  return unpack(x.dtype, Words<4>{static_cast<const std::uint16_t*>(x.data)[at]})[0];
+}
+
+__device__ __forceinline__ void set_element(const View& out, std::int64_t at, float value) {
+  if (out.dtype == DType::F32) {
+    static_cast<float*>(out.data)[at] = value;
+  } else if (size_of(out.dtype) == 2) {
+    static_cast<std::uint16_t*>(out.data)[at] = static_cast<std::uint16_t>(pack<2>(out.dtype, {value}).w[0]);
+  } else {
+    static_cast<std::uint8_t*>(out.data)[at] = 0;  // FP8 has no terms.
+  }
+}
+
+__global__ void __launch_bounds__(kPieceThreads) add_terms(const __grid_constant__ AddParams params) {
+  if (!begin_kernel(params.noop)) return;
+  const View& out = params.out;
+  for_each_piece(out.rows, out.cols, [&](std::int64_t row, std::int64_t first) {
+    float sums[kPerThread] = {};
+#pragma unroll
+    for (const ConstView& term : params.terms) {
+#pragma unroll
+      for (int k = 0; k < kPerThread; ++k) {
+        const std::int64_t col = first + k * kPieceThreads;
+        if (term.data != nullptr && col < out.cols) sums[k] += element(term, row * term.row_stride + col);
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) {
+      const std::int64_t col = first + k * kPieceThreads;
+      if (col < out.cols) set_element(out, row * out.row_stride + col, sums[k]);
+    }
+  });
+}
+
+// The atomic is an integer sum, so its order changes nothing.
+template <class Word>
+__global__ void __launch_bounds__(kPieceThreads) fingerprint(const FingerprintParams params) {
+  begin_kernel();
+  std::uint64_t sum = 0;
+  for_each_piece(params.rows, params.words, [&](std::int64_t row, std::int64_t first) {
+    const auto* line = reinterpret_cast<const Word*>(params.data + row * params.pitch);
+    Word words[kPerThread];
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) words[k] = line[min(first + k * kPieceThreads, params.words - 1)];
+#pragma unroll
+    for (int k = 0; k < kPerThread; ++k) {
+      const std::int64_t col = first + k * kPieceThreads;
+      const std::uint64_t place = params.first_place + row * params.words + col;
+      sum += col < params.words ? numerics::fingerprint_term(words[k], place) : 0;
+    }
+  });
+  for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
+  if (threadIdx.x % 32 == 0) atomicAdd(reinterpret_cast<unsigned long long*>(params.sum), sum);
+}
+
+}  // namespace
+
+Kernel<OpenParams> open_scales_kernel() { return handle(open_scales); }
+Kernel<numerics::GuessCheck> check_guess_kernel() { return handle(check_guess); }
+Kernel<numerics::CacheCheck> check_cache_kernel() { return handle(check_cache); }
+Kernel<AddParams> add_kernel() { return handle(add_terms); }
+Kernel<FingerprintParams> fingerprint_kernel(bool wide) {
+  return wide ? handle(fingerprint<std::uint64_t>) : handle(fingerprint<std::uint16_t>);
+}
+const void* spare_floats_symbol() { return spare_floats; }
+
+}  // namespace fuse8::cuda

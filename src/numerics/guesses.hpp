@@ -1,0 +1,94 @@
+// Scales as checked guesses. A tensor is cast with a remembered scale while its amax is taken, and cast again
+// if that scale turns out to be unfit. Each function here is the work of one thread, on the host or the
+// device.
+#pragma once
+
+#include "numerics/scales.hpp"
+
+namespace fuse8::numerics {
+
+// What one cast knows of its tensor. cuBLASLt wants the inverse scale aligned to 16 bytes.
+struct alignas(16) TensorScale {
+  float scale_inv;
+  float scale;  // The guess, and after the check the scale that is used. 0 if there was no guess to check.
+  float amax;
+  float unused;
+};
+
+struct GuessRule {
+  DType dtype;
+  int exponent_step;
+  // A guess may be up to this many times too small. At 0 nothing but the exact scale will do.
+  float slack;
+};
+
+// The scale that follows from the tensor's own amax. It is 0 for Inf, so that the overflow shows.
+FUSE8_INLINE float exact_scale(float amax, GuessRule rule) {
+  const int step = rule.exponent_step;
+  const float scale = scale_from_amax(amax, rule.dtype, keeping_overflow(step > 0), kFloatMax);
+  if (step <= 1 || scale == 0.0F) return scale;
+  // Exponents that are multiples of the step, without their bias of 127.
+  const int exponent = static_cast<int>(to_bits(scale) >> 23U);
+  return from_bits(static_cast<std::uint32_t>(exponent - (exponent + 127 * (step - 1)) % step) << 23U);
+}
+
+// False for a guess that is 0, negative or not finite.
+FUSE8_INLINE bool is_fit(float guess, float amax, GuessRule rule) {
+  if (rule.slack == 0.0F) return guess == exact_scale(amax, rule);
+  // Up to 1/32 above the format's largest value, rounding would give that value anyway.
+  const float used = guess * amax / largest_finite(rule.dtype);
+  return used <= 1.03125F && used * rule.slack >= 1.0F;
+}
+
+FUSE8_INLINE void record_amax(float* recorded, float amax) {
+  if (recorded != nullptr && amax <= kFloatMax) *recorded = at_least(*recorded, amax);
+}
+
+// Before a pass. It works on a copy of each guess, since another stream may overwrite that at any time.
+struct Opening {
+  TensorScale* scale;
+  GuessRule rule;
+  const float* guess;
+  // In place of `guess`, for a tensor that forward has cast. Its amax goes to `record`.
+  const TensorScale* earlier;
+  float* record;
+};
+
+FUSE8_INLINE void open_scale(const Opening& opening) {
+  float guess = 0.0F;
+  if (opening.earlier != nullptr) {
+    const TensorScale earlier = *opening.earlier;
+    guess = earlier.scale != 0.0F ? earlier.scale : exact_scale(earlier.amax, opening.rule);
+    record_amax(opening.record, earlier.amax);
+  } else if (opening.guess != nullptr) {
+    guess = *opening.guess;
+    // Delayed scaling's sign that it has seen no amax yet.
+    if (guess == 1.0F && opening.rule.slack != 0.0F) guess = 0.0F;
+  }
+  *opening.scale = {1.0F, guess, 0.0F, 0.0F};
+}
+
+// Between the two casts. `skip` is the noop flag of the second.
+struct GuessCheck {
+  TensorScale* scale;
+  GuessRule rule;
+  float* skip;
+  float* remember;
+  float* record;
+  const float* noop;  // That of the first cast.
+};
+
+FUSE8_INLINE void check_guess(const GuessCheck& check) {
+  *check.skip = 1.0F;
+  if (check.noop != nullptr && *check.noop == 1.0F) return;
+  TensorScale& tensor = *check.scale;
+  // The scale for Inf is 0, which is also what stands for no guess.
+  if (tensor.scale == 0.0F || !is_fit(tensor.scale, tensor.amax, check.rule)) {
+    tensor.scale = exact_scale(tensor.amax, check.rule);
+    *check.skip = 0.0F;
+  }
+  if (check.remember != nullptr) *check.remember = tensor.scale;
+  record_amax(check.record, tensor.amax);
+}
+
+}  // namespace fuse8::numerics

@@ -1,0 +1,104 @@
+#include "ops/check_chain.hpp"
+
+#include "chain/pass.hpp"
+
+namespace fuse8::ops {
+namespace {
+
+class ChainChecker {
+ public:
+  ChainChecker(Checker& check, std::int64_t tokens) : check_(check), tokens_(tokens) {}
+
+  void input(const std::string& name, const ChainTensor& tensor, const ConstView& view) {
+    check_.input(name.c_str(), view, Types::HighPrecision, extent_of(tensor));
+    check_dtype(name, tensor, view.dtype);
+  }
+
+  void output(const std::string& name, const ChainTensor& tensor, const View& view) {
+    check_.output(name.c_str(), view, Types::HighPrecision, extent_of(tensor));
+    check_dtype(name, tensor, view.dtype);
+  }
+
+ private:
+  [[nodiscard]] Extent extent_of(const ChainTensor& tensor) const {
+    return {tensor.rows == ChainTensor::kTokens ? tokens_ : tensor.rows, tensor.cols};
+  }
+
+  void check_dtype(const std::string& name, const ChainTensor& tensor, DType dtype) const {
+    if (tensor.dtype && dtype != *tensor.dtype) {
+      check_.refuse("{} is {}, but the chain was planned for {}", name, name_of(dtype),
+                    name_of(*tensor.dtype));
+    }
+  }
+
+  Checker& check_;
+  std::int64_t tokens_;
+};
+
+void check_count(const Checker& check, const char* name, std::size_t found, std::size_t needed) {
+  if (found != needed) check.refuse("{} has {} entries, but the chain needs {}", name, found, needed);
+}
+
+void check_states(Checker& check, const chain::Plan& plan, std::span<const LinearState> states) {
+  if (!states.empty()) check_count(check, "states", states.size(), plan.weight_cache_bytes.size());
+  for (std::size_t k = 0; k < states.size(); ++k) {
+    constexpr std::int64_t kBytes = chain::kRoles * sizeof(float);
+    check.memory("a state's scales", states[k].scales, kBytes, alignof(float), Access::Shared);
+    check.memory("a state's amaxes", states[k].amaxes, kBytes, alignof(float), Access::Shared);
+    check.memory("a state's weight_cache", states[k].weight_cache,
+                 static_cast<std::int64_t>(plan.weight_cache_bytes[k]), 16, Access::Write);
+  }
+}
+
+void check_gradients(Checker& check, ChainChecker& tensors, const chain::Plan& plan,
+                     const ChainBackward& args) {
+  for (std::size_t k = 0; k < plan.outputs.size(); ++k) {
+    if (k == 0 || args.output_grads[k].present()) {
+      tensors.input(plan.output_grad_names[k], plan.outputs[k], args.output_grads[k]);
+    }
+  }
+  for (std::size_t k = 0; k < plan.inputs.size(); ++k) {
+    if (plan.inputs[k].has_grad) {
+      tensors.output(plan.input_grad_names[k], plan.inputs[k], args.input_grads[k]);
+    } else {
+      check.absent(plan.input_grad_names[k].c_str(), args.input_grads[k].present(), "that input is frozen");
+    }
+  }
+}
+
+}  // namespace
+
+void check_chain(Checker& check, const chain::Plan& plan, const ChainBackward& args, bool is_backward) {
+  const ChainForward& forward = args.forward;
+  check_count(check, "inputs", forward.inputs.size(), plan.inputs.size());
+  check_count(check, "outputs", forward.outputs.size(), plan.outputs.size());
+  if (is_backward) {
+    if (!plan.outputs[0].has_grad)
+      check.refuse("backward was called, but no input of the chain has a gradient");
+    check_count(check, "output_grads", args.output_grads.size(), plan.outputs.size());
+    check_count(check, "input_grads", args.input_grads.size(), plan.inputs.size());
+  }
+  const std::int64_t tokens = chain::leading_matrix(args, is_backward).rows;
+  ChainChecker tensors(check, tokens);
+  if (is_backward) check_gradients(check, tensors, plan, args);
+
+  for (std::size_t k = 0; k < plan.inputs.size(); ++k) {
+    const ChainTensor& tensor = plan.inputs[k];
+    if (is_backward && !tensor.read_by_backward) continue;
+    tensors.input(tensor.name, tensor, forward.inputs[k]);
+    const std::size_t leader = plan.dtype_leaders[k];
+    check.same_dtype(tensor.name.c_str(), forward.inputs[k].dtype, plan.inputs[leader].name.c_str(),
+                     forward.inputs[leader].dtype);
+  }
+  for (std::size_t k = 0; k < plan.outputs.size(); ++k) {
+    const ChainTensor& tensor = plan.outputs[k];
+    if (!is_backward) tensors.output(tensor.name, tensor, forward.outputs[k]);
+    if (is_backward && tensor.read_by_backward) tensors.input(tensor.name, tensor, forward.outputs[k]);
+  }
+
+  check_states(check, plan, forward.states);
+  check.block("saved", forward.saved, chain::saved_size(plan, tokens), 16,
+              is_backward ? Access::Read : Access::Write);
+}
+
+}  // namespace fuse8::ops

@@ -1,0 +1,220 @@
+#include "support/chain_reference.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "support/reference.hpp"
+
+namespace fuse8::reference {
+namespace {
+
+using Index = std::int64_t;
+
+Dense tabulate(Index rows, Index cols, const std::function<double(Index, Index)>& value) {
+  Dense out{rows, cols};
+  for (Index i = 0; i < rows; ++i) {
+    for (Index j = 0; j < cols; ++j) out.at(i, j) = value(i, j);
+  }
+  return out;
+}
+
+double sum(Index count, const std::function<double(Index)>& term) {
+  double total = 0;
+  for (Index k = 0; k < count; ++k) total += term(k);
+  return total;
+}
+
+Dense transposed(const Dense& x) {
+  return tabulate(x.cols, x.rows, [&](Index i, Index j) { return x.at(j, i); });
+}
+
+Dense plus(const Dense& a, const Dense& b) {
+  return tabulate(a.rows, a.cols, [&](Index i, Index j) { return a.at(i, j) + b.at(i, j); });
+}
+
+Dense rounded(DType dtype, Dense x) {
+  for (double& value : x.values) value = round_to(dtype, value);
+  return x;
+}
+
+double scale_of(double amax, const Quantizer& quantizer) {
+  const DType dtype = quantizer.format.dtype;
+  if (quantizer.format.scale_type == ScaleType::E8M0) return 1 / e8m0_value(e8m0_from_amax(amax, dtype));
+  const double scale = scale_from_amax(amax, dtype, {}, largest(DType::F32));
+  const int step = quantizer.exponent_step;
+  return step == 0 ? scale : std::exp2(step * std::floor(std::log2(scale) / step));
+}
+
+Dense quantized(Dense x, const Quantizer& quantizer) {
+  const Format& format = quantizer.format;
+  const Index height = format.is_blockwise() ? format.block_rows : x.rows;
+  const Index width = format.is_blockwise() ? format.block_cols : x.cols;
+  for (Index top = 0; top < x.rows; top += height) {
+    for (Index left = 0; left < x.cols; left += width) {
+      std::vector<double*> block;
+      for (Index i = top; i < std::min(top + height, x.rows); ++i) {
+        for (Index j = left; j < std::min(left + width, x.cols); ++j) block.push_back(&x.at(i, j));
+      }
+      double amax = 0;
+      for (const double* value : block) amax = std::max(amax, std::abs(*value));
+      const double scale = scale_of(amax, quantizer);
+      for (double* value : block) *value = round_to(format.dtype, static_cast<float>(*value * scale)) / scale;
+    }
+  }
+  return x;
+}
+
+// a b^T
+Dense gemm(const Dense& a, const Quantizer& of_a, const Dense& b, const Quantizer& of_b) {
+  const Dense left = quantized(a, of_a), right = quantized(b, of_b);
+  return tabulate(a.rows, b.rows, [&](Index i, Index j) {
+    double total = 0;
+    for (Index k = 0; k < a.cols; ++k) total += left.at(i, k) * right.at(j, k);
+    return total;
+  });
+}
+
+// Each step leaves a function that turns its output's gradient into its input's.
+class Tape {
+ public:
+  Tape(const ChainOptions& options, const std::vector<Dense>& inputs, const std::vector<Dense>& output_grads)
+      : options_(options), inputs_(inputs), output_grads_(output_grads), x_(inputs[0]) {
+    results_.outputs.resize(1);
+    for (const Dense& input : inputs) results_.input_grads.push_back({input.rows, input.cols});
+  }
+
+  void operator()(const step::Add& step) {
+    const std::size_t addend = step.skip ? 0 : next_++;
+    x_ = plus(x_, inputs_[addend]);
+    backward_.emplace_back([=, this](const Dense& dy) {
+      grad(addend) = plus(grad(addend), dy);
+      return dy;
+    });
+  }
+
+  void operator()(const step::Activation& step) {
+    const Dense x = stored(x_);
+    const Index width = step.gated ? x.cols / 2 : x.cols;
+    const auto gate = [=](Index i, Index j) { return step.gated ? x.at(i, width + j) : 1.0; };
+    x_ = tabulate(x.rows, width,
+                  [&](Index i, Index j) { return activation(step.f, x.at(i, j)) * gate(i, j); });
+    backward_.emplace_back([=, this](const Dense& exact) {
+      const Dense dy = rounded(options_.dtype, exact);
+      return tabulate(x.rows, x.cols, [&](Index i, Index j) {
+        return j < width ? dy.at(i, j) * activation_slope(step.f, x.at(i, j)) * gate(i, j)
+                         : dy.at(i, j - width) * activation(step.f, x.at(i, j - width));
+      });
+    });
+  }
+
+  void operator()(const step::Norm& step) {
+    Dense x = stored(x_);
+    const std::size_t residual = step.residual ? next_++ : 0, sum_place = results_.outputs.size();
+    if (step.residual) x = results_.outputs.emplace_back(rounded(options_.dtype, plus(x, inputs_[residual])));
+    const std::size_t gamma = next_++, beta = step.bias ? next_++ : 0;
+    const auto mean = [n = x.cols](const std::function<double(Index)>& term) { return sum(n, term) / n; };
+    const double centered = step.kind == Norm::Layer ? 1 : 0;
+    const Dense mu = tabulate(
+        x.rows, 1, [&](Index i, Index) { return centered * mean([&](Index j) { return x.at(i, j); }); });
+    const Dense rsigma = tabulate(x.rows, 1, [&](Index i, Index) {
+      return 1 /
+             std::sqrt(mean([&](Index j) { return std::pow(x.at(i, j) - mu.at(i, 0), 2); }) + step.epsilon);
+    });
+    const Dense y = tabulate(x.rows, x.cols,
+                             [&](Index i, Index j) { return (x.at(i, j) - mu.at(i, 0)) * rsigma.at(i, 0); });
+    const auto g = [=, this](Index j) {
+      return inputs_[gamma].at(0, j) + (step.gamma_mode == GammaMode::Plain ? 0 : 1);
+    };
+    x_ = tabulate(x.rows, x.cols, [&](Index i, Index j) {
+      return y.at(i, j) * g(j) + (step.bias ? inputs_[beta].at(0, j) : 0);
+    });
+    backward_.emplace_back([=, this](const Dense& dz) {
+      grad(gamma) =
+          column_sums(tabulate(y.rows, y.cols, [&](Index i, Index j) { return dz.at(i, j) * y.at(i, j); }));
+      if (step.bias) grad(beta) = column_sums(dz);
+      const Dense means = tabulate(y.rows, 2, [&](Index i, Index times_y) {
+        return mean([&](Index j) { return dz.at(i, j) * g(j) * (times_y != 0 ? y.at(i, j) : centered); });
+      });
+      Dense dx = tabulate(y.rows, y.cols, [&](Index i, Index j) {
+        return rsigma.at(i, 0) * (dz.at(i, j) * g(j) - y.at(i, j) * means.at(i, 1) - means.at(i, 0));
+      });
+      if (step.residual) dx = grad(residual) = plus(dx, output_grads_[sum_place]);
+      return dx;
+    });
+  }
+
+  void operator()(const step::Linear& step) {
+    const Recipe& recipe = options_.recipe;
+    const std::size_t first = next_, count = step.outputs.size();
+    next_ += step.bias ? 2 * count : count;
+    const Dense x = x_;
+    const Dense weight = step.transposed ? transposed(inputs_[first]) : stacked(first, count, x.cols);
+    x_ = gemm(x, recipe.input, weight, recipe.weight);
+    if (step.bias) {
+      const Dense bias = stacked(first + count, count, 1);
+      x_ = tabulate(x_.rows, x_.cols, [&](Index i, Index j) { return x_.at(i, j) + bias.at(j, 0); });
+    }
+    x_ = rounded(options_.dtype, x_);
+    backward_.emplace_back([=, this](const Dense& dy) {
+      const Dense dweight = gemm(transposed(dy), recipe.gradient, transposed(x), recipe.input);
+      unstack(step.transposed ? transposed(dweight) : dweight, first, count);
+      if (step.bias) unstack(column_sums(dy), first + count, count);
+      return rounded(options_.dtype, gemm(dy, recipe.gradient, transposed(weight), recipe.weight));
+    });
+  }
+
+  ChainResults finish() {
+    results_.outputs[0] = x_;
+    Dense dy = output_grads_[0];
+    for (auto step = backward_.rbegin(); step != backward_.rend(); ++step) dy = (*step)(dy);
+    grad(0) = plus(grad(0), dy);
+    return results_;
+  }
+
+ private:
+  Dense& grad(std::size_t place) { return results_.input_grads[place]; }
+  [[nodiscard]] Dense stored(const Dense& x) const {
+    return backward_.empty() ? x : rounded(options_.dtype, x);
+  }
+
+  static Dense column_sums(const Dense& x) {
+    return tabulate(1, x.cols,
+                    [&](Index, Index j) { return sum(x.rows, [&](Index i) { return x.at(i, j); }); });
+  }
+
+  [[nodiscard]] Dense stacked(std::size_t first, std::size_t count, Index cols) const {
+    Dense whole{0, cols};
+    for (std::size_t k = first; k < first + count; ++k) {
+      whole.values.insert(whole.values.end(), inputs_[k].values.begin(), inputs_[k].values.end());
+    }
+    whole.rows = std::ssize(whole.values) / cols;
+    return whole;
+  }
+
+  void unstack(const Dense& whole, std::size_t first, std::size_t count) {
+    auto from = whole.values.begin();
+    for (std::size_t k = first; k < first + count; ++k) {
+      for (double& value : grad(k).values) value = *from++;
+    }
+  }
+
+  const ChainOptions& options_;
+  const std::vector<Dense>& inputs_;
+  const std::vector<Dense>& output_grads_;
+  Dense x_;
+  std::size_t next_ = 1;
+  ChainResults results_;
+  std::vector<std::function<Dense(const Dense&)>> backward_;
+};
+
+}  // namespace
+
+ChainResults run_chain(const std::vector<Step>& steps, const ChainOptions& options,
+                       const std::vector<Dense>& inputs, const std::vector<Dense>& output_grads) {
+  Tape tape(options, inputs, output_grads);
+  for (const Step& step : steps) std::visit(tape, step);
+  return tape.finish();
+}
+
+}  // namespace fuse8::reference

@@ -1,0 +1,28 @@
+// A chain in FP64, with each GEMM's operands rounded as the recipe says. It shares no code with the library.
+#pragma once
+
+#include <vector>
+
+#include "fuse8/chain.hpp"
+
+namespace fuse8::reference {
+
+struct Dense {
+  std::int64_t rows = 0;
+  std::int64_t cols = 0;
+  std::vector<double> values = std::vector<double>(rows * cols);
+
+  double& at(std::int64_t i, std::int64_t j) { return values[i * cols + j]; }
+  [[nodiscard]] double at(std::int64_t i, std::int64_t j) const { return values[i * cols + j]; }
+};
+
+struct ChainResults {
+  std::vector<Dense> outputs;
+  std::vector<Dense> input_grads;
+};
+
+// The tensors are in the order of `ChainForward`. Delayed scales are taken to be unknown.
+ChainResults run_chain(const std::vector<Step>& steps, const ChainOptions& options,
+                       const std::vector<Dense>& inputs, const std::vector<Dense>& output_grads);
+
+}  // namespace fuse8::reference

@@ -1,0 +1,146 @@
+#include "harness/chains.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "fuse8/system.hpp"
+#include "support/chain_reference.hpp"
+
+namespace fuse8::test {
+namespace {
+
+std::vector<reference::Dense> to_dense(const std::vector<Matrix*>& matrices) {
+  std::vector<reference::Dense> result;
+  result.reserve(matrices.size());
+  for (const Matrix* x : matrices) result.push_back({x->shape().rows, x->shape().cols, x->values()});
+  return result;
+}
+
+double distance(const Matrix& got, const reference::Dense& wanted) {
+  const std::vector<double> values = got.values();
+  double difference = 0, size = 1e-6;
+  for (std::size_t k = 0; k < values.size(); ++k) {
+    difference += std::pow(values[k] - wanted.values[k], 2);
+    size += std::pow(wanted.values[k], 2);
+  }
+  return std::isnan(difference) ? HUGE_VAL : std::sqrt(difference / size);
+}
+
+// Memory that must be aligned wherever the arena puts it.
+Workspace aligned_block(Arena& arena, std::size_t bytes) {
+  constexpr std::size_t kAlignment = 16;
+  auto* const start = static_cast<char*>(arena.workspace(bytes + kAlignment).data);
+  return {start + -reinterpret_cast<std::uintptr_t>(start) % kAlignment, bytes};
+}
+
+}  // namespace
+
+std::string describe(const ChainSpec& spec) {
+  const ChainOptions& options = spec.options;
+  std::string text =
+      fmt::format("{} x {} {} into {}, scaling {}, frozen [{}], states {}, caches {}:", spec.tokens,
+                  spec.width, name(options.input_dtype.value_or(options.dtype)), name(options.dtype),
+                  static_cast<int>(scaling_of(options.recipe.weight.format)), fmt::join(options.frozen, " "),
+                  spec.has_states, spec.has_caches);
+  for (const Step& step : spec.steps) {
+    constexpr const char* kNames[] = {" norm", " linear", " activation", " add"};
+    text += kNames[step.index()];
+    if (const auto* linear = std::get_if<step::Linear>(&step))
+      text += fmt::format("({})", fmt::join(linear->outputs, " "));
+  }
+  return text;
+}
+
+ChainSpec gated_block(const Recipe& recipe) {
+  return {
+      .steps = {step::Norm{.bias = true}, step::Linear{{24, 40}, true},
+                step::Activation{Activation::Silu, true}, step::Linear{{48}, true}, step::Add{.skip = true}},
+      .options = {.recipe = recipe, .dtype = DType::F32}};
+}
+
+std::vector<Recipe> every_recipe(Device device) {
+  std::vector<Recipe> recipes{Recipe::speculative(), Recipe::current(), Recipe::delayed(), Recipe::block(),
+                              Recipe::mxfp8()};
+  const int capability = compute_capability(device);
+  for (Recipe& recipe : recipes) {
+    const Format& format = recipe.input.format;
+    recipe.emulate = !format.is_blockwise() ? capability < 89
+                     : format.transposes()  ? capability != 90
+                                            : capability < 100;
+  }
+  return recipes;
+}
+
+TestChain::TestChain(Arena& arena, const ChainSpec& chosen)
+    : spec(chosen), chain(spec.width, spec.steps, spec.options) {
+  const auto shape_of = [&](const ChainTensor& tensor) {
+    return Shape{tensor.rows == ChainTensor::kTokens ? spec.tokens : tensor.rows, tensor.cols};
+  };
+  for (const ChainTensor& tensor : chain.inputs()) {
+    const DType dtype = tensor.dtype.value_or(spec.options.dtype);
+    const float spread = tensor.rows > 1 ? 8 / std::sqrt(static_cast<float>(tensor.cols + 1)) : 4;
+    inputs.push_back(
+        &arena.input(tensor.name, dtype, shape_of(tensor)).randomize(inputs.size(), {.spread = spread}));
+    input_grads.push_back(tensor.has_grad ? &arena.output("d " + tensor.name, dtype, shape_of(tensor))
+                                          : nullptr);
+    input_views.emplace_back(inputs.back()->view());
+    input_grad_views.push_back(tensor.has_grad ? input_grads.back()->view() : View{});
+  }
+  for (const ChainTensor& tensor : chain.outputs()) {
+    outputs.push_back(&arena.output(tensor.name, tensor.dtype.value(), shape_of(tensor)));
+    output_grads.push_back(&arena.input("d " + tensor.name, tensor.dtype.value(), shape_of(tensor))
+                                .randomize(100 + outputs.size()));
+    output_views.push_back(outputs.back()->view());
+    output_grad_views.emplace_back(output_grads.back()->view());
+  }
+  for (const Step& step : spec.steps) {
+    if (!std::holds_alternative<step::Linear>(step) || !spec.has_states) continue;
+    scales.push_back(&arena.dense_output("scales", DType::F32, {1, 3}).set({1}));
+    amaxes.push_back(&arena.dense_output("amaxes", DType::F32, {1, 3}).set({0}));
+    const Workspace cache =
+        spec.has_caches ? aligned_block(arena, chain.weight_cache_size(states.size())) : Workspace{};
+    fill_bytes(cache.data, 0, cache.bytes, arena.device());
+    states.push_back({scales.back()->floats(), amaxes.back()->floats(), cache.data});
+  }
+  args = {{input_views, output_views, aligned_block(arena, chain.saved_size(spec.tokens)), states},
+          output_grad_views,
+          input_grad_views};
+  workspace = arena.workspace(std::max(chain.workspace_size(args.forward),
+                                       chain.outputs()[0].has_grad ? chain.workspace_size(args) : 0));
+}
+
+void TestChain::forward(void* stream) const { chain.forward(args.forward, {stream, workspace}); }
+
+void TestChain::backward(void* stream) const {
+  if (chain.outputs()[0].has_grad) chain.backward(args, {stream, workspace});
+}
+
+Snapshot TestChain::run() const {
+  forward();
+  backward();
+  return results();
+}
+
+Snapshot TestChain::results() const {
+  Snapshot result;
+  for (const Matrix* matrix : outputs) result.push_back(matrix->save());
+  for (const Matrix* matrix : input_grads) {
+    if (matrix != nullptr) result.push_back(matrix->save());
+  }
+  return result;
+}
+
+double TestChain::error() const {
+  const reference::ChainResults wanted =
+      reference::run_chain(spec.steps, spec.options, to_dense(inputs), to_dense(output_grads));
+  double worst = 0;
+  for (std::size_t k = 0; k < outputs.size(); ++k)
+    worst = std::max(worst, distance(*outputs[k], wanted.outputs[k]));
+  for (std::size_t k = 0; k < inputs.size(); ++k) {
+    if (input_grads[k] != nullptr) worst = std::max(worst, distance(*input_grads[k], wanted.input_grads[k]));
+  }
+  return worst;
+}
+
+}  // namespace fuse8::test

@@ -1,0 +1,51 @@
+// A chain with all its memory, between guard bytes.
+#pragma once
+
+#include <vector>
+
+#include "fuse8/chain.hpp"
+#include "harness/arena.hpp"
+
+namespace fuse8::test {
+
+struct ChainSpec {
+  Index tokens = 40;
+  Index width = 48;
+  std::vector<Step> steps;
+  ChainOptions options{.dtype = DType::F32};
+  bool has_states = false;
+  bool has_caches = false;
+};
+
+std::string describe(const ChainSpec& spec);
+
+// LayerNorm, two weights, SwiGLU, a weight and a skip.
+ChainSpec gated_block(const Recipe& recipe);
+// Each recipe, emulated where the device has no GEMM for it.
+std::vector<Recipe> every_recipe(Device device);
+
+class TestChain {
+ public:
+  TestChain(Arena& arena, const ChainSpec& spec);
+
+  void forward(void* stream = nullptr) const;
+  void backward(void* stream = nullptr) const;
+  // Both passes. Returns the outputs and the gradients.
+  [[nodiscard]] Snapshot run() const;
+  [[nodiscard]] Snapshot results() const;
+  // The largest relative distance of a result from the FP64 reference's.
+  [[nodiscard]] double error() const;
+
+  ChainSpec spec;
+  Chain chain;
+  std::vector<Matrix*> inputs, outputs, output_grads, input_grads;
+  std::vector<Matrix*> scales, amaxes;  // For each linear step.
+
+  std::vector<ConstView> input_views, output_grad_views;
+  std::vector<View> output_views, input_grad_views;
+  std::vector<LinearState> states;
+  ChainBackward args;
+  Workspace workspace;
+};
+
+}  // namespace fuse8::test
