@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 BUILD := build/$(PRESET)
 PYTHON := $(CURDIR)/build/deps/venv/bin/python
 
-.PHONY: run test test-cpp test-python test-install sanitize-gpu sanitize-cpu other-gpus build configure lint clean
+.PHONY: run test test-cpp test-python test-newest test-oldest extension test-install sanitize-gpu sanitize-cpu other-gpus build configure lint clean
 
 run: configure
 	cmake --build --preset $(PRESET) -j $(JOBS) --target fuse8_cli
@@ -15,12 +15,21 @@ test: test-cpp test-python
 test-cpp: build
 	ctest --preset $(PRESET)
 
-test-python: configure
+PYTEST = PYTHONPATH=$(CURDIR)/$(BUILD)/python $(1) -m pytest -q -rs
+
+extension: configure
 	scripts/setup.sh python
-	scripts/lint_python.sh
 	cmake --preset $(PRESET) -DFUSE8_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON)
 	cmake --build --preset $(PRESET) -j $(JOBS) --target _core
-	PYTHONPATH=$(CURDIR)/$(BUILD)/python $(PYTHON) -m pytest -q -rs bench tests/python tests/python_tools
+
+test-python: extension
+	scripts/lint_python.sh
+	$(call PYTEST,$(PYTHON)) bench tests/python tests/python_tools
+
+# The same extension under other versions of PyTorch and transformers.
+test-newest test-oldest: test-%: extension
+	scripts/setup.sh $*
+	$(call PYTEST,build/deps/$*/bin/python) tests/python
 
 test-install: build
 	scripts/setup.sh python

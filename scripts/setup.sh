@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Installs what is missing, and nothing else. Usage: setup.sh build|python|lint
+# Installs what is missing, and nothing else. Usage: setup.sh build|python|lint|newest|oldest
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 readonly frontend_version=1.25.0
 readonly frontend_dir=build/deps/cudnn-frontend
-readonly venv=build/deps/venv
+venv=build/deps/venv
 readonly python_packages=('torch==2.11.*' 'transformers==5.17.*' peft accelerate nanobind build pytest matplotlib tqdm
   ruff==0.17.8 mypy==2.5.0)
 missing=()
@@ -79,8 +79,16 @@ case "${1:-}" in
     need_command clang-tidy-14 clang-tidy-14
     compgen -G '/usr/lib/llvm-14/lib/clang/*/include/omp.h' >/dev/null || missing+=(libomp-14-dev)
     ;;
+  newest)
+    venv=build/deps/newest
+    packages=(--upgrade torch transformers peft accelerate pytest)
+    ;;
+  oldest)
+    venv=build/deps/oldest
+    packages=('torch==2.8.*' 'transformers==4.57.*' peft accelerate pytest)
+    ;;
   *)
-    echo "usage: $0 build|python|lint" >&2
+    echo "usage: $0 build|python|lint|newest|oldest" >&2
     exit 2
     ;;
 esac

@@ -25,7 +25,7 @@ class FUSE8_API UnsupportedError : public Error {
   using Error::Error;
 };
 
-/// CUDA or cuDNN reported a failure.
+/// CUDA, cuBLASLt or cuDNN reported a failure.
 class FUSE8_API DeviceError : public Error {
  public:
   using Error::Error;

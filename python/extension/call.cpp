@@ -1,5 +1,6 @@
 #include "call.hpp"
 
+#include <algorithm>
 #include <array>
 
 namespace fuse8::python {
@@ -8,7 +9,7 @@ namespace {
 // Never released, like the names below, since threads may still call while the interpreter ends.
 struct Bindings {
   std::array<Arg, static_cast<std::size_t>(DType::Byte) + 1> dtypes;
-  Arg readable, new_bytes, current_stream;
+  Arg readable, allocator, current_stream;
 } pytorch;
 
 Arg interned(const char* name) { return PyUnicode_InternFromString(name); }
@@ -38,10 +39,10 @@ bool is_true(Arg value) { return value.ptr() == Py_True; }
 
 }  // namespace
 
-void bind(const nb::tuple& dtypes, Arg readable, Arg new_bytes, Arg current_stream) {
+void bind(const nb::tuple& dtypes, Arg readable, Arg allocator, Arg current_stream) {
   for (std::size_t k = 0; k < pytorch.dtypes.size(); ++k) pytorch.dtypes[k] = nb::object(dtypes[k]).release();
   pytorch.readable = readable.inc_ref();
-  pytorch.new_bytes = new_bytes.inc_ref();
+  pytorch.allocator = allocator.inc_ref();
   pytorch.current_stream = current_stream.inc_ref();
 }
 
@@ -50,6 +51,16 @@ DType to_dtype(Arg dtype) {
   std::size_t index = 0;
   while (index < pytorch.dtypes.size() && !pytorch.dtypes[index].is(dtype)) ++index;
   return static_cast<DType>(index);
+}
+
+Arg from_dtype(DType dtype) { return pytorch.dtypes.at(static_cast<std::size_t>(dtype)); }
+
+std::vector<std::int64_t> shape_of(Arg tensor) {
+  const auto extents = nb::borrow<nb::tuple>(tensor.attr(names().shape));
+  std::vector<std::int64_t> shape;
+  shape.reserve(extents.size());
+  for (const Arg extent : extents) shape.push_back(nb::cast<std::int64_t>(extent));
+  return shape;
 }
 
 Format to_format(Arg format) {
@@ -61,7 +72,7 @@ Format to_format(Arg format) {
           nb::cast<bool>(format.attr("swizzled"))};
 }
 
-Call::Call(Arg first) : first_(first) {
+Call::Call(Arg first) {
   if (!is_true(first.attr(names().is_cpu)))
     device_ = Device::cuda(nb::cast<int>(first.attr(names().get_device)()));
 }
@@ -113,13 +124,30 @@ Output Call::output(Arg values, Arg cast) {
   return out;
 }
 
+std::pair<nb::object, View> Call::allocate(std::span<const std::int64_t> shape, DType dtype) {
+  if (!allocator_.is_valid()) allocator_ = pytorch.allocator(device_.is_cuda() ? device_.index() : -1);
+  const auto count = static_cast<Py_ssize_t>(shape.size());
+  const nb::object sizes = nb::steal(PyTuple_New(count)), strides = nb::steal(PyTuple_New(count));
+  std::int64_t stride = 1, rows = 1;
+  for (Py_ssize_t k = count - 1; k >= 0; --k) {
+    PyTuple_SetItem(sizes.ptr(), k, PyLong_FromLongLong(shape[k]));
+    PyTuple_SetItem(strides.ptr(), k, PyLong_FromLongLong(stride));
+    stride *= std::max<std::int64_t>(shape[k], 1);
+    rows *= k + 1 < count ? shape[k] : 1;
+  }
+  nb::object tensor = allocator_(sizes, strides, from_dtype(dtype));
+  const View view(address_of(tensor), dtype, rows, shape.back(), device_);
+  return {std::move(tensor), view};
+}
+
 // The caching allocator knows streams and graph capture, so each call takes its own workspace from it.
 Context Call::context(std::size_t workspace_bytes) {
   Context context;
   if (device_.is_cuda()) context.stream = to_pointer(pytorch.current_stream(device_.index()));
   if (workspace_bytes > 0) {
-    context.workspace = {address_of(kept_.emplace_back(pytorch.new_bytes(first_, workspace_bytes))),
-                         workspace_bytes};
+    auto [tensor, view] = allocate({{static_cast<std::int64_t>(workspace_bytes)}}, DType::Byte);
+    kept_.push_back(std::move(tensor));
+    context.workspace = {view.data, workspace_bytes};
   }
   return context;
 }

@@ -5,6 +5,8 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "fuse8/fuse8.hpp"
@@ -15,15 +17,18 @@ namespace nb = nanobind;
 using Arg = nb::handle;
 
 // What only PyTorch can do. _core.pyi describes each.
-void bind(const nb::tuple& dtypes, Arg readable, Arg new_bytes, Arg current_stream);
+void bind(const nb::tuple& dtypes, Arg readable, Arg allocator, Arg current_stream);
 
 DType to_dtype(Arg dtype);
+Arg from_dtype(DType dtype);
 Format to_format(Arg format);
 
 template <class Enum>
 Enum to_enum(Arg value) {
   return static_cast<Enum>(nb::cast<std::uint8_t>(value));
 }
+
+std::vector<std::int64_t> shape_of(Arg tensor);
 
 // The arguments of one call. It keeps alive the copies that it has to make.
 class Call {
@@ -40,13 +45,15 @@ class Call {
   View vector(Arg tensor);
   // `values` is a tensor or a `Quantized`; `cast` is the `Cast` that is to fill the latter, or None.
   Output output(Arg values, Arg cast);
+  // A new contiguous tensor, and its view as in `matrix`.
+  std::pair<nb::object, View> allocate(std::span<const std::int64_t> shape, DType dtype);
   Context context(std::size_t workspace_bytes = 0);
 
  private:
   Scales scales(Arg tensor);
 
-  Arg first_;
   Device device_;
+  nb::object allocator_;
   std::vector<nb::object> kept_;
 };
 

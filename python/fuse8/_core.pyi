@@ -16,6 +16,7 @@ from fuse8.torch import Cast, Quantized, Recipe
 _Optional: TypeAlias = Tensor | None
 _Values: TypeAlias = Tensor | Quantized
 # The fields of `fuse8::LinearState`: two addresses, of which 0 is null, and the weight cache.
+# Where a recipe guesses its scales, the extension finds their place itself.
 LinearState: TypeAlias = tuple[int, int, Tensor | None]
 _Switches: TypeAlias = Sequence[Callable[[], object]]
 
@@ -25,21 +26,26 @@ def can_run_on(device: int) -> bool: ...
 def bind(
     dtypes: tuple[torch.dtype, ...],  # In the order of `fuse8::DType`.
     readable: Callable[[Tensor, int, int], Tensor],  # As a matrix of those extents whose rows are runs.
-    new_bytes: Callable[[Tensor, int], Tensor],
+    allocator: Callable[[int], Callable[..., Tensor]],  # For a device; it takes sizes, strides and a dtype.
     current_stream: Callable[[int], int],
 ) -> None: ...
-def spare_floats(device: int) -> tuple[int, int]:
-    """The address and the number of floats that are static memory of a device. The CPU is -1."""
-
-class ChainTensor:
-    name: str
-    rows: int
-    cols: int
-    has_grad: bool
-    read_by_backward: bool
-    step: int
 
 class Chain:
+    """`fuse8::Chain` for any token count and device. It allocates what it returns.
+
+    `inputs` gives each tensor's dtype, its number of dimensions and whether it requires a gradient.
+    """
+
+    wanted: list[bool]
+    has_backward: bool
+    # The first weight and the number of weights of each linear step.
+    linears: list[tuple[int, int]]
+    # The places, among the inputs and then the outputs, of what backward takes.
+    kept: list[int]
+    # The shape and dtype of each output and each result of backward. -1 stands for the leading dimensions.
+    output_forms: list[tuple[list[int], torch.dtype]]
+    result_forms: list[tuple[list[int], torch.dtype]]
+
     def __init__(
         self,
         name: str,
@@ -47,29 +53,21 @@ class Chain:
         steps: Sequence[Sequence[Any]],
         recipe: Recipe,
         dtype: torch.dtype,
-        input_dtype: torch.dtype,
-        frozen: Sequence[int],
+        inputs: Sequence[Sequence[Any]],
+        recording: bool,
     ) -> None: ...
-    def inputs(self) -> list[ChainTensor]: ...
-    def outputs(self) -> list[ChainTensor]: ...
     def saved_size(self, tokens: int) -> int: ...
     def weight_cache_size(self, linear: int) -> int: ...
-    def forward(
-        self,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        saved: Tensor,
-        states: Sequence[LinearState],
-    ) -> None: ...
+    def flops(self, backward: bool) -> int:
+        """Those of the GEMMs, for one token."""
+    def forward(self, inputs: Sequence[Tensor], states: Sequence[LinearState]) -> list[Tensor]:
+        """The outputs, and then the saved block."""
     def backward(
-        self,
-        inputs: Sequence[_Optional],
-        outputs: Sequence[_Optional],
-        saved: Tensor,
-        states: Sequence[LinearState],
-        output_grads: Sequence[Tensor],
-        input_grads: Sequence[_Optional],
-    ) -> None: ...
+        self, grads: Sequence[Tensor], kept: Sequence[Tensor], saved: Tensor, states: Sequence[LinearState]
+    ) -> list[Tensor]:
+        """Weights that share a GEMM get their gradients in one result, and so do their biases."""
+    def spread(self, results: Sequence[Tensor]) -> list[_Optional]:
+        """A gradient for each input that wants one."""
 
 class Scope:
     """`prepare` gives the calls that switch on, those that switch off, and one to learn if all went well."""

@@ -44,16 +44,13 @@ void cast_with_one_scale(Pass& pass, Castable& value, Output out, const ScaleSea
     out.amax = &scale.amax;
     return value.emit(pass, ops::cast_pass(out), emission);
   }
-  out.scale = &scale.scale;
+  out.scale = &scale.guess;
   Output first = has_guess ? out : Output{};
   first.amax = &scale.amax;
   value.emit(pass, first, emission);
+  out.scale = &scale.scale;
   float* const record = search.earlier == nullptr ? search.record : nullptr;
-  const numerics::GuessCheck check{&scale,          search.rule, pass.skip_flag(),
-                                   search.remember, record,      emission.noop};
-  pass.launch(
-      [&](const Context& context) { pass.chain_engine().check_guess(check, pass.device(), context); });
-  value.emit(pass, out, {.noop = check.skip});
+  value.emit(pass, out, {.noop = emission.noop, .check = {&scale, search.rule, search.remember, record}});
 }
 
 void check_quantizer(const Planner& planner, const char* role, const Quantizer& quantizer) {

@@ -31,7 +31,7 @@ Pass::Pass(const Plan& plan, const ChainBackward& args, bool is_backward, const 
       tokens_(leading_matrix(args, is_backward).rows),
       device_(leading_matrix(args, is_backward).device),
       scratch_(scratch_start(context)),
-      scales_(take((kRoles * plan.weight_cache_bytes.size() + 1) * sizeof(numerics::TensorScale))) {
+      scales_(take(kRoles * plan.weight_cache_bytes.size() * sizeof(numerics::TensorScale))) {
   if (context == nullptr) return;
   engine_ = &plan::native_engine(plan.options.name.c_str(), device_);
   chain_engine_ = &plan::chain_engine(plan.options.name.c_str(), device_);
@@ -68,8 +68,7 @@ void Pass::copy(const ConstView& from, const View& to, const float* noop) {
   if (to.rows == 0 || to.cols == 0) return;
   launch(
       [&](const Context& context) {
-        engine_->quantize(Values{from}, {.rowwise = to}, {}, context,
-                          noop == nullptr ? Odds::Likely : Odds::Unlikely);
+        engine_->quantize(Values{from}, {.rowwise = to}, {}, context, {.unlikely = noop != nullptr});
       },
       0, noop);
 }

@@ -70,9 +70,8 @@ class Pass {
   // The bytes that the workspace needs, at any alignment.
   [[nodiscard]] std::size_t workspace_size() const { return scratch_.peak() + kAlignment; }
 
-  // For each linear step, a scale for each role; and one noop flag for casts that may have to be repeated.
+  // For each linear step, a scale for each role.
   [[nodiscard]] numerics::TensorScale* scales(std::size_t linear) const;
-  [[nodiscard]] float* skip_flag() const { return &scales(plan_.weight_cache_bytes.size())->scale_inv; }
 
   // The gradients that skip connections carry back to the chain's input.
   std::vector<Matrix>& skipped_grads() { return skipped_grads_; }

@@ -45,7 +45,7 @@ void emit_source(Pass& pass, const Source& source, const Output& out, const Emis
   if (cols == 0) return;
   pass.launch(
       [&](const Context& context) {
-        pass.engine().quantize(source, out, emission.dbias, context, emission.odds());
+        pass.engine().quantize(source, out, emission.dbias, context, emission.doubt());
       },
       emission.dbias.out.present() ? dbias_workspace_bytes(rows, cols) : 0, emission.noop);
 }

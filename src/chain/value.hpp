@@ -23,10 +23,10 @@ class Value {
 
 struct Emission {
   ColumnSums dbias{};
-  // With a flag, the launch is expected to be skipped.
   const float* noop = nullptr;
+  numerics::GuessCheck check{};
 
-  [[nodiscard]] Odds odds() const { return noop == nullptr ? Odds::Likely : Odds::Unlikely; }
+  [[nodiscard]] Doubt doubt() const { return {noop != nullptr || check.scale != nullptr, check}; }
 };
 
 // A value that can go straight to FP8, as often as it is asked.

@@ -97,7 +97,9 @@ void Weights::emit_as_list(Pass& pass, const Output& out, const Emission& emissi
     }
   }
   pass.launch(
-      [&](const Context& context) { pass.engine().quantize_many(parts_, outputs, context, emission.odds()); },
+      [&](const Context& context) {
+        pass.engine().quantize_many(parts_, outputs, context, emission.doubt());
+      },
       0, emission.noop);
   first = parts_[0].rows;
   for (std::size_t k = 1; gathers && k < parts_.size(); first += parts_[k++].rows) {

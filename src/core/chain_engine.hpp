@@ -45,8 +45,6 @@ class ChainEngine {
 
   virtual void open_scales(std::span<const numerics::Opening> openings, Device device,
                            const Context& context) const = 0;
-  virtual void check_guess(const numerics::GuessCheck& check, Device device,
-                           const Context& context) const = 0;
 
   // Adds the terms of the matrix's words to `*sum`, numbering their places from `first_place`.
   virtual void fingerprint(const ConstView& x, std::uint64_t first_place, std::uint64_t* sum,

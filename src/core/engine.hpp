@@ -12,6 +12,7 @@
 #include "fuse8/quantize.hpp"
 #include "fuse8/recipe.hpp"
 #include "fuse8/transpose.hpp"
+#include "numerics/guesses.hpp"
 
 namespace fuse8 {
 
@@ -21,8 +22,12 @@ class NormPlan {
   virtual ~NormPlan() = default;
 };
 
-// Whether work is expected to run. An `Unlikely` launch is shaped to cost little when its noop flag is set.
-enum class Odds : std::uint8_t { Likely, Unlikely };
+// For a cast that will probably be skipped, by its noop flag or because the guess that it checks was good.
+// Its launch is shaped to cost little then.
+struct Doubt {
+  bool unlikely = false;
+  numerics::GuessCheck check{};
+};
 
 class Engine {
  public:
@@ -30,9 +35,9 @@ class Engine {
 
   // `dbias.out` may be absent, here and in `transpose`.
   virtual void quantize(const Source& source, const Output& out, const ColumnSums& dbias,
-                        const Context& context, Odds odds) const = 0;
+                        const Context& context, const Doubt& doubt) const = 0;
   virtual void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                             const Context& context, Odds odds) const = 0;
+                             const Context& context, const Doubt& doubt) const = 0;
   virtual void transpose(const ConstView& x, const float* scale_inv, const View& out, const ColumnSums& dbias,
                          const Context& context) const = 0;
   virtual void swap_first_dims(const ConstView& x, std::int64_t first, std::int64_t second, const View& out,

@@ -55,11 +55,6 @@ class CpuChainEngine final : public ChainEngine {
     for (const numerics::Opening& opening : openings) numerics::open_scale(opening);
   }
 
-  void check_guess(const numerics::GuessCheck& check, Device /*device*/,
-                   const Context& /*context*/) const override {
-    numerics::check_guess(check);
-  }
-
   void fingerprint(const ConstView& x, std::uint64_t first_place, std::uint64_t* sum,
                    const Context& /*context*/) const override {
     const Index row_bytes = x.cols * size_of(x.dtype);

@@ -8,17 +8,21 @@
 namespace fuse8::cpu {
 namespace {
 
+bool casts(const Context& context, const Doubt& doubt) {
+  return runs(context) && (doubt.check.scale == nullptr || numerics::check_guess(doubt.check, true));
+}
+
 class CpuEngine final : public Engine {
  public:
   void quantize(const Source& source, const Output& out, const ColumnSums& dbias, const Context& context,
-                Odds /*odds*/) const override {
-    if (runs(context)) run_quantize(source, out, dbias, context.workspace);
+                const Doubt& doubt) const override {
+    if (casts(context, doubt)) run_quantize(source, out, dbias, context.workspace);
   }
 
   // One tensor after another, since they may share an amax.
   void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                     const Context& context, Odds /*odds*/) const override {
-    if (!runs(context)) return;
+                     const Context& context, const Doubt& doubt) const override {
+    if (!casts(context, doubt)) return;
     for (std::size_t k = 0; k < inputs.size(); ++k) run_quantize(Values{inputs[k]}, outputs[k], {}, {});
   }
 

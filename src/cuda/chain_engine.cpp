@@ -42,10 +42,6 @@ class CudaChainEngine final : public ChainEngine {
     }
   }
 
-  void check_guess(const numerics::GuessCheck& check, Device device, const Context& context) const override {
-    Queue(device, context).launch(check_guess_kernel(), {1, 1}, check);
-  }
-
   void fingerprint(const ConstView& x, std::uint64_t first_place, std::uint64_t* sum,
                    const Context& context) const override {
     const bool dense = x.row_stride == x.cols;

@@ -34,7 +34,6 @@ struct FingerprintParams {
 };
 
 Kernel<OpenParams> open_scales_kernel();
-Kernel<numerics::GuessCheck> check_guess_kernel();
 Kernel<numerics::CacheCheck> check_cache_kernel();
 Kernel<AddParams> add_kernel();
 // Words of 8 bytes, or else of 2.

@@ -11,9 +11,9 @@ namespace fuse8::cuda {
 class CudaEngine final : public Engine {
  public:
   void quantize(const Source& source, const Output& out, const ColumnSums& dbias, const Context& context,
-                Odds odds) const override;
+                const Doubt& doubt) const override;
   void quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                     const Context& context, Odds odds) const override;
+                     const Context& context, const Doubt& doubt) const override;
   void transpose(const ConstView& x, const float* scale_inv, const View& out, const ColumnSums& dbias,
                  const Context& context) const override;
   void swap_first_dims(const ConstView& x, std::int64_t first, std::int64_t second, const View& out,

@@ -191,7 +191,7 @@ std::unique_ptr<NormPlan> CudaEngine::plan(const NormForward& args, int sm_budge
 void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormOptions& options,
                       const Context& context) const {
   if (args.x.rows == 0) {
-    quantize(Values{args.x}, args.z, {}, context, Odds::Likely);  // For the scale_inv and the padding.
+    quantize(Values{args.x}, args.z, {}, context, {});  // For the scale_inv and the padding.
     return;
   }
   const auto& forward = static_cast<const ForwardPlan&>(plan);
@@ -214,7 +214,7 @@ void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormO
     }
     quantize(
         Normalized{normalized_input(args), args.gamma, args.beta, args.mu, args.rsigma, options.gamma_mode},
-        args.z, {}, context, Odds::Likely);
+        args.z, {}, context, {});
   } else {
     launch_lookahead(choice, args, options, context);
   }

@@ -7,6 +7,7 @@
 #include "core/workspace.hpp"
 #include "fuse8/recipe.hpp"
 #include "fuse8/source.hpp"
+#include "numerics/guesses.hpp"
 
 namespace fuse8::cuda {
 
@@ -128,6 +129,7 @@ struct TileParams {
   TileGrid grid;
   float* partials;
   Start start;
+  numerics::GuessCheck check;
 };
 
 template <int kCapacity>
@@ -142,6 +144,7 @@ struct ListParams {
   SinkFormat format;
   int count;
   Start start;
+  numerics::GuessCheck check;
   std::uint32_t first_tile[kCapacity + 1];
   Tensor tensors[kCapacity];
 };

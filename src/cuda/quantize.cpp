@@ -74,7 +74,8 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
       .grid = grid,
       .partials = partials,
       .start = queue.start({tile_count_of(grid), both_halves ? 2 : 3, matrices * tile_bytes(input.dtype),
-                            tuning::tile_reach(variant, matrices)})};
+                            tuning::tile_reach(variant, matrices)}),
+      .check = queue.guess_check()};
   params.format.intermediate = intermediate_dtype(whole, out.scaling);
   if (std::is_same_v<SourceType, Normalized>) params.format.amax_dtype = norm_amax_dtype(out);
 
@@ -140,7 +141,8 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
   const Output& leading = leading_output(outputs);
   ListParams<kCapacity> params{.dtype = inputs[0].dtype,
                                .format = to_format(leading, inputs[0].dtype),
-                               .count = static_cast<int>(inputs.size())};
+                               .count = static_cast<int>(inputs.size()),
+                               .check = queue.guess_check()};
   bool all_are_aligned = true;
   for (std::size_t k = 0; k < inputs.size(); ++k) {
     const ConstView& x = inputs[k];
@@ -162,8 +164,8 @@ void launch_list(const Queue& queue, std::span<const ConstView> inputs, std::spa
 }  // namespace
 
 void CudaEngine::quantize(const Source& source, const Output& out, const ColumnSums& dbias,
-                          const Context& context, Odds odds) const {
-  const Queue queue(leading_view(source).device, context, odds);
+                          const Context& context, const Doubt& doubt) const {
+  const Queue queue(leading_view(source).device, context, doubt);
   float* partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr;
   std::visit(
       [&](const auto& s) {
@@ -174,8 +176,8 @@ void CudaEngine::quantize(const Source& source, const Output& out, const ColumnS
 }
 
 void CudaEngine::quantize_many(std::span<const ConstView> inputs, std::span<const Output> outputs,
-                               const Context& context, Odds odds) const {
-  const Queue queue(inputs[0].device, context, odds);
+                               const Context& context, const Doubt& doubt) const {
+  const Queue queue(inputs[0].device, context, doubt);
   for (std::size_t first = 0; first < inputs.size(); first += kLongList) {
     const std::size_t count = std::min<std::size_t>(kLongList, inputs.size() - first);
     const auto launch = count <= kShortList ? launch_list<kShortList> : launch_list<kLongList>;

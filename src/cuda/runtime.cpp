@@ -147,7 +147,7 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
-Queue::Queue(Device device, const Context& context, Odds odds)
+Queue::Queue(Device device, const Context& context, const Doubt& doubt)
     : scope_(device),
       card_(cuda::card(device)),
       stream_(context.stream),
@@ -156,11 +156,11 @@ Queue::Queue(Device device, const Context& context, Odds odds)
       // Blocks that start early would take up the room that a budget leaves.
       can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
                    code_version(device) >= kFirstWithOverlap),
-      odds_(odds) {}
+      doubt_(doubt) {}
 
 void Queue::launch(const void* kernel, Shape shape, const void* params) const {
   if (shape.shared_bytes > kSafeSharedBytes) allow_all_shared(kernel, card_);
-  std::int64_t most = odds_ == Odds::Likely ? 0x7FFFFFFF : tuning::unlikely_blocks(card_.sm_count);
+  std::int64_t most = doubt_.unlikely ? tuning::unlikely_blocks(card_.sm_count) : 0x7FFFFFFF;
   if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
     int resident = 0;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.threads * shape.thread_rows,

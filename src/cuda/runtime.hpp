@@ -49,7 +49,7 @@ struct Shape {
 // Enqueues one call's work on its stream and device.
 class Queue {
  public:
-  Queue(Device device, const Context& context, Odds odds = Odds::Likely);
+  Queue(Device device, const Context& context, const Doubt& doubt = {});
 
   template <class Params>
   void launch(Kernel<Params> kernel, Shape shape, const Params& params) const {
@@ -57,13 +57,14 @@ class Queue {
   }
 
   [[nodiscard]] Start start(const tuning::Grid& grid) const {
-    const bool prefetches = can_overlap_ && odds_ == Odds::Likely;
+    const bool prefetches = can_overlap_ && !doubt_.unlikely;
     return {noop_, prefetches ? tuning::prefetch(grid, card_.sm_count) : Prefetch{}};
   }
 
   // For a grid whose blocks all start at once.
   [[nodiscard]] Start start_all_early() const { return {noop_, {0, can_overlap_ ? ~0U : 0U, 0}}; }
 
+  [[nodiscard]] const numerics::GuessCheck& guess_check() const { return doubt_.check; }
   [[nodiscard]] const Card& card() const { return card_; }
 
  private:
@@ -75,7 +76,7 @@ class Queue {
   const float* noop_;
   int sm_budget_;  // 0 when the grid is uncapped.
   bool can_overlap_;
-  Odds odds_;
+  Doubt doubt_;
 };
 
 }  // namespace fuse8::cuda

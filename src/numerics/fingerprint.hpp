@@ -29,7 +29,7 @@ struct CacheCheck {
 };
 
 FUSE8_INLINE void check_cache(const CacheCheck& check) {
-  const std::uint32_t guess = check.scale_counts ? to_bits(check.opened->scale) : 0;
+  const std::uint32_t guess = check.scale_counts ? to_bits(check.opened->guess) : 0;
   const std::uint64_t fingerprint = *check.fingerprint + fingerprint_term(guess, ~std::uint64_t{0});
   CacheHeader& header = *check.header;
   if (header.filled == 1.0F && header.fingerprint == fingerprint) {

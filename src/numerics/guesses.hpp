@@ -10,9 +10,9 @@ namespace fuse8::numerics {
 // What one cast knows of its tensor. cuBLASLt wants the inverse scale aligned to 16 bytes.
 struct alignas(16) TensorScale {
   float scale_inv;
-  float scale;  // The guess, and after the check the scale that is used. 0 if there was no guess to check.
+  float guess;  // 0 for none.
   float amax;
-  float unused;
+  float scale;  // The one that was used in the end; 0 if no guess was checked.
 };
 
 struct GuessRule {
@@ -68,27 +68,27 @@ FUSE8_INLINE void open_scale(const Opening& opening) {
   *opening.scale = {1.0F, guess, 0.0F, 0.0F};
 }
 
-// Between the two casts. `skip` is the noop flag of the second.
+// The first thing that the second cast does. Without a `scale` there is nothing to check.
 struct GuessCheck {
   TensorScale* scale;
   GuessRule rule;
-  float* skip;
   float* remember;
   float* record;
-  const float* noop;  // That of the first cast.
 };
 
-FUSE8_INLINE void check_guess(const GuessCheck& check) {
-  *check.skip = 1.0F;
-  if (check.noop != nullptr && *check.noop == 1.0F) return;
+// Settles the scale, and tells whether the tensor must be cast again. Many threads may do so at once, since
+// all write the same; one of them `reports`.
+FUSE8_INLINE bool check_guess(const GuessCheck& check, bool reports) {
   TensorScale& tensor = *check.scale;
+  const float guess = tensor.guess;
+  const float amax = tensor.amax;
   // The scale for Inf is 0, which is also what stands for no guess.
-  if (tensor.scale == 0.0F || !is_fit(tensor.scale, tensor.amax, check.rule)) {
-    tensor.scale = exact_scale(tensor.amax, check.rule);
-    *check.skip = 0.0F;
-  }
-  if (check.remember != nullptr) *check.remember = tensor.scale;
-  record_amax(check.record, tensor.amax);
+  const bool again = guess == 0.0F || !is_fit(guess, amax, check.rule);
+  const float scale = again ? exact_scale(amax, check.rule) : guess;
+  if (again || reports) tensor.scale = scale;
+  if (reports && check.remember != nullptr) *check.remember = scale;
+  if (reports) record_amax(check.record, amax);
+  return again;
 }
 
 }  // namespace fuse8::numerics

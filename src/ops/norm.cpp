@@ -111,7 +111,7 @@ void forward_with_current_scaling(const plan::Route& route, const NormForward& a
                               .mu = args.mu,
                               .rsigma = args.rsigma,
                               .gamma_mode = options.gamma_mode};
-  engine.quantize(normalized, ops::cast_pass(args.z), {}, context, Odds::Likely);
+  engine.quantize(normalized, ops::cast_pass(args.z), {}, context, {});
 }
 
 }  // namespace

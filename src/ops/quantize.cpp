@@ -20,7 +20,7 @@ using ops::Mode;
 
 void find_amax(const Engine& engine, const Source& source, float* amax, const Context& context) {
   engine.reset_amax({&amax, 1}, leading_view(source).device, context);
-  engine.quantize(source, ops::amax_pass(amax), {}, context, Odds::Likely);
+  engine.quantize(source, ops::amax_pass(amax), {}, context, {});
 }
 
 void run(const Checker& check, const Source& source, const Output& out, const ColumnSums& dbias,
@@ -29,9 +29,9 @@ void run(const Checker& check, const Source& source, const Output& out, const Co
   const Engine& engine = plan::native_engine(check.operation(), check.device());
   if (out.scaling == Scaling::Current) {
     find_amax(engine, source, out.amax, context);
-    engine.quantize(source, ops::cast_pass(out), dbias, context, Odds::Likely);
+    engine.quantize(source, ops::cast_pass(out), dbias, context, {});
   } else {
-    engine.quantize(source, out, dbias, context, Odds::Likely);
+    engine.quantize(source, out, dbias, context, {});
   }
 }
 
@@ -77,9 +77,9 @@ void quantize_many_current(const Engine& engine, std::span<const ConstView> inpu
     passes.push_back(ops::amax_pass(out.amax));
   }
   engine.reset_amax(amaxes, inputs[0].device, context);
-  engine.quantize_many(inputs, passes, context, Odds::Likely);
+  engine.quantize_many(inputs, passes, context, {});
   for (std::size_t k = 0; k < outputs.size(); ++k) passes[k] = ops::cast_pass(outputs[k]);
-  engine.quantize_many(inputs, passes, context, Odds::Likely);
+  engine.quantize_many(inputs, passes, context, {});
 }
 
 }  // namespace
@@ -126,7 +126,7 @@ void quantize_many(std::span<const ConstView> inputs, std::span<const Output> ou
   if (outputs[0].scaling == Scaling::Current) {
     quantize_many_current(engine, inputs, outputs, context);
   } else {
-    engine.quantize_many(inputs, outputs, context, Odds::Likely);
+    engine.quantize_many(inputs, outputs, context, {});
   }
 }
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import (
     assert_same,
     error,
+    fill_allocations,
     growing_batches,
     name_of,
     randomize_norms,
@@ -72,20 +73,13 @@ def test_strided_parameters(recipe, device):
 
 @pytest.mark.parametrize("tokens", [0, 1, 50])
 def test_token_counts(tokens, recipe, device, monkeypatch):
-    empty = torch.Tensor.new_empty
-
-    def dirty(*args, **kwargs):
-        # Padding that is left as it was allocated is NaN in every format.
-        tensor = empty(*args, **kwargs)
-        tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(0xFF)
-        return tensor
-
+    # Padding that is left as it was allocated is then NaN in every format.
+    fill_allocations(monkeypatch, 0xFF)
     x, dy = torch.randn(2, tokens, 712, device=device)
     layers = [
         (f8.Linear(712, 712, recipe=recipe), 5e-3),
         (f8.LayerNormMLP(712, 100, "geglu", recipe), 1e-2 if device == "cpu" else 0.1),
     ]
-    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
     for layer, tolerance in layers:
         results = step(randomize_norms(layer).to(device), x, dy)
         for key, expected in ref.layer_step(layer, name_of(recipe), x, dy).items():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from torch_support import assert_same, compiled, raw
+from torch_support import assert_same, compiled, fill_allocations, raw
 
 import fuse8.torch as f8
 
@@ -60,10 +60,7 @@ def test_opcheck(use, device, monkeypatch):
     # Recorded keys must still find their layers.
     monkeypatch.setattr("fuse8.torch._state.history._histories", {})
     # Results are compared whole, with the gaps in the saved block.
-    empty = torch.Tensor.new_empty
-    monkeypatch.setattr(
-        "fuse8.torch._chain.plan.new_bytes", lambda x, n: empty(x, n, dtype=torch.uint8).zero_()
-    )
+    fill_allocations(monkeypatch, 0)
     calls = calls_of(USES[use], device)
     assert calls
     for operator, arguments in calls:

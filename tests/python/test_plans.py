@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize, prune
 from torch_support import assert_same, step
 
 import fuse8.torch as f8
-from fuse8 import _core
+from fuse8.torch._chain.plan import Plan
 
 LAYERS = {
     "Linear": lambda: f8.Linear(32, 32),
@@ -67,6 +67,6 @@ def test_computed_weights_are_used(layer, way):
 
 def test_a_new_token_count_needs_no_new_plan(layer):
     step(layer, torch.randn(3, 32))
-    with mock.patch.object(_core, "Chain", side_effect=AssertionError):
+    with mock.patch.object(Plan, "__init__", side_effect=AssertionError):
         for shape in ((0, 32), (1, 32), (200, 32)):
             assert step(layer, torch.randn(shape))["y"].shape == shape

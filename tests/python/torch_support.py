@@ -133,13 +133,25 @@ def chains(function):
     """Calls it, and returns the steps of each native forward call that it made, as in "norm linear*3"."""
     calls, forward = [], Plan.forward
 
-    def logged(plan, tensors, keys, launch=True):
-        if launch:
-            steps = json.loads(plan.text)[2]
-            counts = [len(fields[0]) if kind == "linear" else 1 for kind, *fields in steps]
-            calls.append(" ".join(s[0] + f"*{n}" * (n > 1) for s, n in zip(steps, counts, strict=True)))
-        return forward(plan, tensors, keys, launch)
+    def logged(plan, *arguments):
+        steps = json.loads(plan.text)[2]
+        counts = [len(fields[0]) if kind == "linear" else 1 for kind, *fields in steps]
+        calls.append(" ".join(s[0] + f"*{n}" * (n > 1) for s, n in zip(steps, counts, strict=True)))
+        return forward(plan, *arguments)
 
     with mock.patch.object(Plan, "forward", logged):
         function()
     return calls
+
+
+def fill_allocations(monkeypatch, byte):
+    """What the extension allocates then starts with this in every byte."""
+    for device in ("cpu", "cuda"):
+        name = f"_empty_strided_{device}"
+
+        def filled(*arguments, allocate=getattr(torch._C._dynamo.guards, name)):  # noqa: B008
+            tensor = allocate(*arguments)
+            tensor.view(-1).view(torch.uint8).fill_(byte)
+            return tensor
+
+        monkeypatch.setattr(torch._C._dynamo.guards, name, filled)

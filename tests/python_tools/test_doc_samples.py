@@ -20,7 +20,7 @@ def squeezed(code):
 
 @pytest.fixture(scope="module")
 def sources():
-    files = [*(ROOT / "examples").glob("*.c*"), *(ROOT / "src" / "numerics").glob("*.hpp")]
+    files = [*(ROOT / "examples").glob("*.c*"), *(ROOT / "src").rglob("*.?pp")]
     return [squeezed(file.read_text()) for file in files]
 
 

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from fuse8 import _core
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 E4M3, E5M2 = FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 HIGH_PRECISION = (torch.float32, torch.float16, torch.bfloat16)
@@ -31,8 +33,14 @@ def _readable(x: Tensor, rows: int, cols: int) -> Tensor:
     return x if col_stride == 1 and row_stride >= cols else x.contiguous()
 
 
-def new_bytes(like: Tensor, count: int) -> Tensor:
-    return like.new_empty(count, dtype=torch.uint8)
+def _allocator(device: int) -> Callable[..., Tensor]:
+    """Inductor's allocators skip the dispatcher, but know only the current device. The CPU is -1."""
+    quick: Any = torch._C._dynamo.guards
+    if device < 0 or device == torch._C._cuda_getDevice():
+        return quick._empty_strided_cpu if device < 0 else quick._empty_strided_cuda  # type: ignore[no-any-return]
+    return lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device=f"cuda:{device}"
+    )
 
 
 def current_stream(device: int) -> int:
@@ -43,7 +51,13 @@ def capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-_core.bind(DTYPES, _readable, new_bytes, current_stream)
+def constant_to_compiler(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+_core.bind(DTYPES, _readable, _allocator, current_stream)
 
 _LIBRARY = torch.library.Library("fuse8", "DEF")  # type: ignore[no-untyped-call]
 

@@ -183,6 +183,14 @@ class TileEngine {
   typename Source::Fragment raw_[kStep];
 };
 
+// For a whole block, first of all: whether this is a second cast that a good guess has made needless. If it
+// is not, the barrier shows the block the scale that it must use.
+__device__ __forceinline__ bool guess_was_good(const numerics::GuessCheck& check, const float* noop) {
+  if (check.scale == nullptr) return false;
+  if (!await_predecessor(noop)) return true;
+  return __syncthreads_or(thread_x() == 0 && numerics::check_guess(check, blockIdx.x == 0)) == 0;
+}
+
 // Calls `pick` with the kind as a constant.
 template <class F>
 auto visit_sink(SinkKind sink, F&& pick) {

@@ -1,4 +1,5 @@
-// What a chain needs between its casts and GEMMs: the checks of guesses, and sums that no GEMM can take.
+// What a chain needs between its casts and GEMMs: its scales, its kept weights, and sums that no GEMM can
+// take.
 #include "cuda/chain_kernels.hpp"
 #include "cuda/device/access.cuh"
 
@@ -10,11 +11,6 @@ __device__ float spare_floats[kSpareFloats];
 __global__ void open_scales(const __grid_constant__ OpenParams params) {
   begin_kernel();
   if (static_cast<int>(threadIdx.x) < params.count) numerics::open_scale(params.openings[threadIdx.x]);
-}
-
-__global__ void check_guess(const numerics::GuessCheck check) {
-  begin_kernel();
-  numerics::check_guess(check);
 }
 
 __global__ void check_cache(const numerics::CacheCheck check) {
@@ -91,7 +87,6 @@ __global__ void __launch_bounds__(kPieceThreads) fingerprint(const FingerprintPa
 }  // namespace
 
 Kernel<OpenParams> open_scales_kernel() { return handle(open_scales); }
-Kernel<numerics::GuessCheck> check_guess_kernel() { return handle(check_guess); }
 Kernel<numerics::CacheCheck> check_cache_kernel() { return handle(check_cache); }
 Kernel<AddParams> add_kernel() { return handle(add_terms); }
 Kernel<FingerprintParams> fingerprint_kernel(bool wide) {

@@ -44,6 +44,7 @@ __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source
     quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
   constexpr bool kMayOverlap = kSink != SinkKind::Block;
   admit_successor();
+  if (guess_was_good(params.check, params.start.noop)) return;
   for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
     const ListItem item = item_at<kMayOverlap>(params, index);
     send_ahead(params.start.prefetch, index, [&](std::uint32_t later) {

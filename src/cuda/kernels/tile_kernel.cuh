@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
     prefetch_tile(in.x, size, tile, cols);
   };
   admit_successor();
+  if (guess_was_good(params.check, params.start.noop)) return;
   for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
     send_ahead(params.start.prefetch, index, prefetch);
     const Tile tile = tile_of(index);

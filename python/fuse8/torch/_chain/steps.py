@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from fuse8.torch._library import ACTIVATIONS, GATED_ACTIVATIONS, NORMS
 
 Step: TypeAlias = tuple[tuple[Any, ...], Sequence[Tensor]]
-
-
-def constant(number: Any) -> Any:
-    """A plan is for one value, where a tracer may hold a symbol."""
-    if torch.compiler.is_compiling() or isinstance(number, torch.SymInt):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
-    return number
 
 
 def norm(
@@ -30,7 +22,7 @@ def norm(
     fields = (
         "norm",
         NORMS.index(kind),
-        constant(float(eps)),
+        float(eps),
         bias is not None,
         int(zero_centered),
         residual is not None,
@@ -39,7 +31,7 @@ def norm(
 
 
 def linear(weights: Sequence[Tensor], biases: Sequence[Tensor], transposed: bool = False) -> Step:
-    outputs = tuple([constant(weight.shape[-1 if transposed else 0]) for weight in weights])
+    outputs = tuple([weight.shape[-1 if transposed else 0] for weight in weights])
     return ("linear", outputs, len(biases) > 0, transposed), [*weights, *biases]
 
 

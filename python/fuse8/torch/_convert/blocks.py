@@ -102,6 +102,9 @@ class _HandOver:
 
 
 class _View:
+    # transformers checkpoints only in the method that is the class's own, which the block's has done.
+    forward = None
+
     def __init__(self, block: nn.Module, norms: dict[str, _HandOver]) -> None:
         self._block, self._norms = block, norms
 

@@ -117,7 +117,7 @@ def project(
         states.append(then[1]._fp8)
     device = "cuda" if x.is_cuda else "cpu"
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    width = steps.constant(first[1][0].shape[0 if layers[0]._transposed else -1])
+    width = first[1][0].shape[0 if layers[0]._transposed else -1]
     return run(name, x, width, chain, dtype, states)[0]
 
 

@@ -8,9 +8,12 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as everywhere
 
+from fuse8.torch._library import constant_to_compiler
+
 _origins: dict[Any, str] = {}
 
 
+@constant_to_compiler
 def origin(kind: Any) -> str:
     """The class of transformers or PyTorch whose own code is this one's forward method; "" if there is none.
 
@@ -27,10 +30,6 @@ def origin(kind: Any) -> str:
         innermost = inspect.unwrap(forward, stop=is_foreign)
         _origins[forward] = "" if is_foreign(innermost) else innermost.__qualname__.removesuffix(".forward")
     return _origins[forward]
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the compiler.
-origin._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:

@@ -5,6 +5,7 @@ import secrets
 import threading
 import weakref
 from collections import defaultdict, deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +23,15 @@ _MOST_PAST = 64
 # In the order of creation.
 _histories: "weakref.WeakValueDictionary[int, History]" = weakref.WeakValueDictionary()
 _group_members: dict[DelayedScaling, list["History"]] = {}
+
+
+@dataclass
+class _Period:
+    """The passes between two updates, by the numbers that autograd gave its nodes meanwhile."""
+
+    first: int
+    end: int
+    scales: tuple[Tensor, int] | None = None  # Once they are no longer the table's.
 
 
 class History:
@@ -52,10 +62,9 @@ class History:
             self.key = torch.tensor([number], device="cpu")
         self.awaits_weight = False
         self._schedule = schedules.own
-        # Autograd numbers its nodes. These are the first that each set of scales served.
-        self._since: int | None = None
-        self._past: deque[tuple[int, Tensor, int]] = deque(maxlen=_MOST_PAST)
-        self._replayed: tuple[int, Tensor, int] | None = None
+        self._now: _Period | None = None
+        self._past: deque[_Period] = deque(maxlen=_MOST_PAST)
+        self._replayed: _Period | None = None
         _histories[number] = self
         if self.recipe.group is not None:
             _group_members.clear()
@@ -80,13 +89,12 @@ class History:
         if node is None:
             self._begin_pass()
         elif self._schedule.join_backward():
-            # A recomputation takes the scales of its first pass. A nested one keeps the outer one's choice.
-            number = node._sequence_nr()
-            is_past = self._since is None or number < self._since
-            self._replayed = next((p for p in reversed(self._past) if is_past and p[0] <= number), None)
+            # A nested recomputation keeps the outer one's choice, since its nodes may be another thread's.
+            self._replayed = self._period_of(node._sequence_nr())
         if records:
             self._schedule.due[self] = None
-        scales = self._scales() if self._replayed is None else self._replayed[1][self._replayed[2]].data_ptr()
+        past = None if self._replayed is None else self._replayed.scales
+        scales = self._scales() if past is None else past[0][past[1]].data_ptr()
         return scales, self.table.data_ptr() if records else 0
 
     def for_backward(self, device: torch.device) -> tuple[int, int]:
@@ -101,16 +109,27 @@ class History:
     def _begin_pass(self) -> None:
         self._schedule, self._replayed, self.awaits_weight = schedules.own, None, False
         self._schedule.begin_forward()
-        if self._since is None:
+        number = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+        if self._now is None:
             # Forward AD is off inside an autograd function, whose node exists already.
             inside = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-            self._since = torch.autograd._get_sequence_nr() - inside  # type: ignore[attr-defined]
+            self._now = _Period(number - inside, number)
+        self._now.end = number
+
+    def _period_of(self, node: int) -> _Period | None:
+        """When the pass that this node recomputes first ran."""
+        periods = [*self._past, self._now] if self._now is not None else self._past
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:  # type: ignore[attr-defined]
+            # A reentrant checkpoint's node is made before its pass.
+            return next((period for period in periods if node < period.end), None)
+        return next((period for period in reversed(periods) if period.first <= node), None)
 
     def retire(self, scales: Tensor, index: int) -> None:
         """`scales[index]` are those that an update has just replaced."""
-        if self._since is not None:
-            self._past.append((self._since, scales, index))
-        self._since = None
+        if self._now is not None:
+            self._now.scales = scales, index
+            self._past.append(self._now)
+        self._now = self._replayed = None
 
 
 def history_of(key: Tensor) -> History | None:
