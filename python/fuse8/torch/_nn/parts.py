@@ -21,7 +21,10 @@ def origin(kind: Any) -> str:
     """
     forward = kind.forward
     if forward not in _origins:
-        libraries = [sys.modules[name] for name in ("transformers", "torch") if name in sys.modules]
+        # transformers has the `kernels` package wrap some of its methods.
+        libraries = [
+            sys.modules[name] for name in ("transformers", "kernels", "torch") if sys.modules.get(name)
+        ]
         folders = tuple(f"{Path(library.__file__ or '').parent}/" for library in libraries)
 
         def is_foreign(function: Any) -> bool:
