@@ -61,7 +61,7 @@ def test_matches_the_same_quantization_step_by_step(family, recipe):
             error(value, expected[key]) for key, value in results.items() if not key.endswith("k_proj.bias")
         )
 
-    # Now and then a value lies so near a tie that FP64 rounds it the other way. A wrong formula fails every draw.
+    # Now and then FP64 rounds a value near a tie the other way. A wrong formula fails every draw.
     assert any(distance() < 1e-4 for _ in range(3))
 
 
