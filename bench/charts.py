@@ -1,4 +1,4 @@
-"""The charts of the performance page."""
+"""The charts of the README and the performance page."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from results import HEADLINE, OWN, PROVIDER_TITLES, QUOTED_SCORE, Cell, Run, score_of
+from results import HEADLINE, OWN, PROVIDER_TITLES, QUOTED_SCORE, Cell, InputError, Run, score_of
+from step_cases import DEFAULT, PEERS
+from step_results import StepRun, timed
 
 # Okabe and Ito's colours, with a shape each, so that the peers differ without colour too.
 BLUE, GREEN, ORANGE, RED, PURPLE = "#0072B2", "#009E73", "#E69F00", "#D55E00", "#CC79A7"
@@ -83,6 +85,32 @@ def widths_chart(run: Run) -> Figure:
     axes.set(xlim=(0, None), ylim=(0, max(1, axes.dataLim.y1) + 0.04), xlabel="Width", ylabel="Score")
     axes.grid(axis="y", color=GRID)
     axes.legend(loc="lower right", frameon=False)
+    return figure
+
+
+def steps_chart(run: StepRun) -> Figure:
+    """For each model, the speed of fuse8's default over that of its fastest peer."""
+    pairs = []
+    for model in run["models"].values():
+        rows = timed(model)
+        peers = [(rows[peer.name]["ms"], peer.title) for peer in PEERS if peer.name in rows]
+        if peers and DEFAULT.name in rows:
+            pairs.append((model["title"], rows[DEFAULT.name]["ms"], *min(peers)))
+    if not pairs:
+        raise InputError("no model has a time for both fuse8's default and a peer")
+
+    figure, axes = _new_chart(f"Forward, loss and backward on {run['device']}", 1.3 + 0.6 * len(pairs))
+    for row, (_, ms, peer_ms, peer) in enumerate(pairs):
+        ours = axes.barh(row - 0.2, peer_ms / ms, 0.38, color=BLUE)
+        theirs = axes.barh(row + 0.2, 1, 0.38, color=GRID)
+        axes.bar_label(ours, [f"{peer_ms / ms:.2f}×"], padding=4, color=BLUE, fontweight="bold")
+        axes.text(0.01, row - 0.2, f"{ms:.0f} ms", color="white", va="center", fontsize=9)
+        axes.text(0.01, row + 0.2, f"{peer_ms:.0f} ms, {peer}", color=INK, va="center", fontsize=9)
+    axes.set_yticks(range(len(pairs)), [title for title, *_ in pairs])
+    axes.set(xlim=(0, 1.08 * axes.dataLim.x1), ylim=(len(pairs) - 0.5, -0.5))
+    axes.set_xlabel("Tokens a second, relative to the fastest peer")
+    labels = ["fuse8: convert(model), not compiled", "The fastest peer"]
+    figure.legend([ours, theirs], labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

@@ -22,7 +22,6 @@ OWN_NORM = Contender("fuse8")
 OWN_EAGER = tuple(Contender("fuse8", recipe) for recipe in ("speculative", "current", "delayed", "block"))
 # That of `convert`, and that of the layers.
 OWN_DEFAULTS = OWN_EAGER[:2]
-OWN_COMPILED = tuple(replace(contender, compiled=True) for contender in OWN_EAGER)
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Target:
 @dataclass(frozen=True)
 class Comparison:
     name: str
-    model: str  # norm, mlp, llama or llama_lm.
+    model: str  # norm or mlp.
     contenders: tuple[Contender, ...]
     targets: tuple[Target, ...] = ()
     batch: int = 4
@@ -46,8 +45,6 @@ class Comparison:
     hidden: int = 4096
     ffn: int = 14336
     gated: bool = False  # RMSNorm and SwiGLU without biases, otherwise LayerNorm and GELU with them.
-    layers: int = 4
-    vocabulary: int = 128256
 
     @property
     def tokens(self) -> int:
@@ -56,17 +53,11 @@ class Comparison:
     def title(self) -> str:
         if self.model == "norm":
             return f"`LayerNorm` at {self.tokens}×{self.hidden}"
-        widths = f"{self.hidden} → {self.ffn}"
-        if self.model == "mlp":
-            kind = "RMSNorm and SwiGLU, no biases" if self.gated else "LayerNorm and GELU"
-            return f"`LayerNormMLP` at {self.tokens} tokens, {widths}, {kind}"
-        size = f"{self.layers} layers, {widths}, {self.batch} × {self.sequence} tokens"
-        if self.model == "llama":
-            return f"`LlamaModel`, the decoder stack without embedding or head: {size}"
-        return f"`LlamaForCausalLM` with embedding, BF16 head of {self.vocabulary} tokens and loss: {size}"
+        kind = "RMSNorm and SwiGLU, no biases" if self.gated else "LayerNorm and GELU"
+        return f"`LayerNormMLP` at {self.tokens} tokens, {self.hidden} → {self.ffn}, {kind}"
 
     def tiny(self) -> "Comparison":
-        return replace(self, batch=2, sequence=16, hidden=128, ffn=384, layers=2, vocabulary=64)
+        return replace(self, batch=2, sequence=16, hidden=128, ffn=384)
 
 
 def _both_ways(*contenders: Contender) -> tuple[Contender, ...]:
@@ -85,7 +76,6 @@ _MLP_TARGETS = (
     Target(OWN_EAGER, TORCHAO, 1),
     Target(OWN_EAGER, BF16, 1 / 0.75, "saved_bytes"),
 )
-_LLAMA_TARGETS = (Target(OWN_EAGER, BF16, 1.3), Target(OWN_COMPILED, TORCHAO, 1))
 
 COMPARISONS = {
     comparison.name: comparison
@@ -96,7 +86,5 @@ COMPARISONS = {
         # So small that the host's time is the step's.
         Comparison("mlp_host", "mlp", _EAGER, _each_default(1), 1, 256, hidden=512, ffn=2048),
         Comparison("layer_norm", "norm", _both_ways(BF16, OWN_NORM), (Target((OWN_NORM,), BF16, 1.4),)),
-        Comparison("llama", "llama", (*_WITH_COMPILED, *OWN_COMPILED), _LLAMA_TARGETS),
-        Comparison("llama_lm", "llama_lm", _EAGER),
     )
 }

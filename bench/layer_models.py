@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from host import compile_options, convert_with_torchao
 from layer_cases import Comparison, Contender
 
 DTYPE = torch.bfloat16
@@ -17,24 +18,13 @@ class SwiGLU(nn.Module):
 
 
 def build(comparison: Comparison, contender: Contender, device: str) -> nn.Module:
-    builders = {"norm": _norm, "mlp": _mlp, "llama": _llama, "llama_lm": _llama}
     with torch.device(device):
-        model = builders[comparison.model](comparison, contender)
+        model = (_norm if comparison.model == "norm" else _mlp)(comparison, contender)
     _draw_weights(model, device)
-    if contender.library == "fuse8" and comparison.model.startswith("llama"):
-        import fuse8.torch as f8
-
-        f8.convert(model, recipe=contender.recipe)
     if contender.library == "torchao":
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        # The default, one scale per tensor, is its fastest recipe.
-        convert_to_float8_training(model, config=Float8LinearConfig(emulate=device == "cpu"))
+        convert_with_torchao(model, device)
     if contender.compiled:
-        # Decoder layers share one compiled graph, so four take no longer to compile than one.
-        for part in model.layers if comparison.model == "llama" else [model]:
-            backend = "inductor" if device == "cuda" else "aot_eager"
-            part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False, backend=backend)
+        model.forward = torch.compile(model.forward, fullgraph=True, **compile_options(device))
     return model.train()
 
 
@@ -77,24 +67,3 @@ def _mlp(comparison: Comparison, contender: Contender) -> nn.Module:
         SwiGLU() if gated else nn.GELU("tanh"),
         nn.Linear(ffn, hidden, bias=not gated, dtype=DTYPE),
     )
-
-
-def _llama(comparison: Comparison, _: Contender) -> nn.Module:
-    from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig
-
-    with_head = comparison.model == "llama_lm"
-    heads = max(comparison.hidden // 128, 4)
-    config = LlamaConfig(
-        # The stack is fed embeddings, and an unused table would only swell its peak memory.
-        vocab_size=comparison.vocabulary if with_head else 16,
-        hidden_size=comparison.hidden,
-        intermediate_size=comparison.ffn,
-        num_hidden_layers=comparison.layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 4,
-        max_position_embeddings=comparison.sequence,
-        rms_norm_eps=EPSILON,
-        use_cache=False,
-    )
-    factory = AutoModelForCausalLM if with_head else AutoModel
-    return factory.from_config(config, dtype=DTYPE, attn_implementation="sdpa")

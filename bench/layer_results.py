@@ -1,6 +1,7 @@
 """The JSON that layers.py writes, and the verdicts on its targets."""
 
 import json
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,16 +34,21 @@ def save(run: LayerRun, path: Path) -> None:
     draft.replace(path)
 
 
-def load(path: Path) -> LayerRun:
+def read(path: Path, script: str, key: str, known: Set[str]) -> dict[str, Any]:
+    """The run of `script`, whose cases stand under `key`."""
     try:
         run = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
-    if not isinstance(run, dict) or not {"device", "versions", "method", "comparisons"} <= run.keys():
-        raise InputError(f"{path} was not written by `layers.py --json`")
-    if not run["comparisons"] or not run["comparisons"].keys() <= COMPARISONS.keys():
-        raise InputError(f"{path} has no comparisons, or unknown ones")
+    if not isinstance(run, dict) or not {"device", "versions", "method", key} <= run.keys():
+        raise InputError(f"{path} was not written by `{script} --json`")
+    if not run[key] or not run[key].keys() <= known:
+        raise InputError(f"{path} has no {key}, or unknown ones")
     return run
+
+
+def load(path: Path) -> LayerRun:
+    return read(path, "layers.py", "comparisons", COMPARISONS.keys())
 
 
 def judge(run: LayerRun) -> list[Verdict]:

@@ -1,15 +1,19 @@
 """Measures one contender's forward and backward pass in one comparison."""
 
+import gc
 import math
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import layer_models
+from host import BaseHost
+from kernel_times import shorten
 from layer_cases import Comparison, Contender
 
 # A turn first brings the card to the clock that this contender can sustain, and is then timed.
@@ -53,13 +57,9 @@ class Trial:
 
         torch.manual_seed(1)
         shape = comparison.batch, comparison.sequence
-        self._output_grad = None
-        if self._kind == "llama_lm":
-            self._input = torch.randint(comparison.vocabulary, shape, device=device)
-        else:
-            self._input = torch.randn(*shape, comparison.hidden, dtype=layer_models.DTYPE, device=device)
-            self._output_grad = torch.randn_like(self._input)
-            self._leaves.append(self._input.requires_grad_())
+        self._input = torch.randn(*shape, comparison.hidden, dtype=layer_models.DTYPE, device=device)
+        self._output_grad = torch.randn_like(self._input)
+        self._leaves.append(self._input.requires_grad_())
 
         # The first step compiles, and gives delayed scaling its amaxes.
         for _ in range(2):
@@ -79,8 +79,6 @@ class Trial:
             self._step_seconds = self._time(20)
 
         grad = self._input.grad
-        if self._kind == "llama_lm":
-            grad = self._model.get_input_embeddings().weight.grad[self._input[0]]
         if grad is None or not grad.isfinite().all():
             raise ArithmeticError("the input's gradient is missing or not finite")
         facts["sample"] = grad.flatten()[:: grad.numel() // SAMPLE_SIZE | 1].tolist()
@@ -113,7 +111,7 @@ class Trial:
         total, launches = sum(us for us, _ in events), sum(event.count for _, event in events)
         lines = [f"host {host * 1e3:.3f} ms; {launches / steps:.0f} kernels, {total / steps / 1e3:.3f} ms"]
         lines += [
-            f"{us / steps:9.0f} us {event.count / steps:4.0f}× {_shorten(event.key)}"
+            f"{us / steps:9.0f} us {event.count / steps:4.0f}× {shorten(event.key)}"
             for us, event in events[:TOP_KERNELS]
         ]
         return "\n".join(lines)
@@ -123,10 +121,6 @@ class Trial:
             leaf.grad = None
 
     def _forward(self) -> Tensor:
-        if self._kind == "llama_lm":
-            return self._model(input_ids=self._input, labels=self._input).loss
-        if self._kind == "llama":
-            return self._model(inputs_embeds=self._input).last_hidden_state
         return self._model(self._input)
 
     def _step(self) -> None:
@@ -145,7 +139,32 @@ class Trial:
         return (time.perf_counter() - start) / steps
 
 
-def _shorten(kernel: str) -> str:
-    for noise in ("void ", "(anonymous namespace)::", "at::native::", "fuse8::", "c10::"):
-        kernel = kernel.replace(noise, "")
-    return kernel[:150]
+class Host(BaseHost):
+    """What a worker process of layers.py does for its contender."""
+
+    _trial: Trial
+
+    def __init__(self, contender: Contender, device: str, lock_file: Path) -> None:
+        super().__init__(device, lock_file if contender.compiled else None)
+        self._contender = contender
+        torch.autograd.set_multithreading_enabled(not contender.one_thread)
+
+    def warm(self, comparison: Comparison) -> None:
+        """Loads and compiles."""
+        Trial(comparison, self._contender, self._device)
+        gc.collect()
+
+    def load(self, comparison: Comparison) -> dict[str, Any]:
+        self._trial = Trial(comparison, self._contender, self._device)
+        return self._trial.inspect()
+
+    def take_turn(self) -> float:
+        return self._trial.take_turn()
+
+    def profile(self, comparison: Comparison) -> str:
+        return Trial(comparison, self._contender, self._device).profile()
+
+    def release(self) -> None:
+        if hasattr(self, "_trial"):
+            self._trial.rest()
+        super().release()

@@ -1,4 +1,4 @@
-"""Times fuse8's PyTorch layers and a converted Llama beside BF16 and torchao, forward and backward."""
+"""Times fuse8's PyTorch layers beside BF16 and torchao, forward and backward."""
 
 import argparse
 import contextlib
@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import layer_results
+from host_process import ContenderError, Worker
 from layer_cases import BF16, COMPARISONS, Comparison, Contender
 from layer_results import LayerRun, Row
 from layer_tables import comparison_table, targets_table
-from layer_worker import ContenderError, Worker
 from results import InputError
 
 METHOD = (
     "A step is a forward and a backward pass with BF16 parameters, weight casts and the input's gradient "
     "included. Each contender has a process of its own; all compile side by side before any is timed, with "
-    "`fullgraph=True`, and in Llama one decoder layer at a time. They then take turns on the card for "
+    "`fullgraph=True`. They then take turns on the card for "
     "{rounds} rounds. A turn warms up, then takes the wall time of several steps between two "
     "synchronizations; the tables give the median turn. torchao uses one scale per tensor."
 )
@@ -63,7 +63,7 @@ class Contest:
         eager: dict[Contender, Worker] = {}
         for comparison in comparisons:
             for contender in comparison.contenders:
-                worker = Worker(contender, options.device, lock_file)
+                worker = Worker("layer_trial", contender, options.device, lock_file)
                 shared = worker if contender.compiled else eager.setdefault(contender, worker)
                 self._workers[comparison, contender] = shared
                 self._rows[comparison, contender] = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import charts
 import layer_results
+import step_results
 from layer_tables import layers_tables
 from results import HEADLINE, OWN, InputError, Run
 from score_tables import peers_table, scores_table
@@ -35,16 +36,31 @@ def report_layers(results: Path, docs: Path) -> None:
     path.write_text(splice(path.read_text(encoding="utf-8"), "layers", tables), encoding="utf-8")
 
 
+def report_steps(results: list[Path], docs: Path) -> None:
+    run = step_results.load(results)
+    charts.save(charts.steps_chart(run), docs / "img" / "steps.svg")
+    tables = step_results.steps_tables(run)
+    path = docs / "pytorch.md"
+    path.write_text(splice(path.read_text(encoding="utf-8"), "steps", tables), encoding="utf-8")
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--results", type=Path, metavar="FILE", help="from peers.py or `fuse8 bench`: tables and scores.svg")
     add("--widths", type=Path, metavar="FILE", help="from `fuse8 bench --widths`: widths.svg")
-    add("--layers", type=Path, metavar="FILE", help="from layers.py: the tables of pytorch.md")
+    add("--layers", type=Path, metavar="FILE", help="from layers.py: tables of pytorch.md")
+    add(
+        "--steps",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="from steps.py: tables of pytorch.md, and steps.svg",
+    )
     add("--docs", type=Path, default=Path(__file__).resolve().parents[1] / "docs", metavar="FOLDER")
     options = parser.parse_args(arguments)
-    if not (options.results or options.widths or options.layers):
-        parser.error("give at least one of --results, --widths and --layers")
+    if not (options.results or options.widths or options.layers or options.steps):
+        parser.error("give at least one of --results, --widths, --layers and --steps")
     try:
         if options.results:
             report_scores(options.results, options.docs)
@@ -52,6 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
             charts.save(charts.widths_chart(Run.load(options.widths)), options.docs / "img" / "widths.svg")
         if options.layers:
             report_layers(options.layers, options.docs)
+        if options.steps:
+            report_steps(options.steps, options.docs)
     except (InputError, OSError) as error:
         sys.exit(f"report.py: {error}")
 

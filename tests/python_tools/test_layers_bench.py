@@ -12,9 +12,9 @@ import torch
 import layer_results
 import layers
 import report
+from host_process import ContenderError, Worker
 from layer_cases import BF16, COMPARISONS, OWN_EAGER
 from layer_trial import Trial, count_saved
-from layer_worker import ContenderError, Worker
 
 PAGE = "top\n<!-- layers:begin -->stale<!-- layers:end -->\nend\n"
 
@@ -88,7 +88,7 @@ def test_counting_keeps_nothing_alive():
     assert weight() is None
 
 
-@pytest.mark.parametrize("name", ["mlp_gelu", "mlp_swiglu", "llama_lm"])
+@pytest.mark.parametrize("name", ["mlp_gelu", "mlp_swiglu"])
 def test_contenders_compute_the_same_function(name):
     plain, fused = (
         torch.tensor(Trial(COMPARISONS[name].tiny(), contender, "cpu").inspect()["sample"])
@@ -98,7 +98,7 @@ def test_contenders_compute_the_same_function(name):
 
 
 def test_a_worker_that_overruns_is_stopped(tmp_path):
-    worker = Worker(BF16, "cpu", tmp_path / "lock")
+    worker = Worker("layer_trial", BF16, "cpu", tmp_path / "lock")
     with pytest.raises(ContenderError, match="time limit came during"):
         worker.call("describe", deadline=time.monotonic() + 0.05)
     assert not worker.is_running()

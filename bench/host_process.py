@@ -1,27 +1,23 @@
 """A process for one contender: it has its own peak memory, and a crash or a hang stops no other."""
 
+import importlib
 import multiprocessing
 import os
 import time
 import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
-
-from layer_cases import Contender
 
 
 class ContenderError(Exception):
     pass
 
 
-def _serve(pipe: Connection, contender: Contender, device: str, lock_file: Path) -> None:
+def _serve(pipe: Connection, module: str, settings: tuple[object, ...], compile_threads: int) -> None:
     # Several workers compile at once.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(compile_threads))
     # Imported here, so that only workers load PyTorch.
-    from layer_host import Host
-
-    host = Host(contender, device, lock_file)
+    host = importlib.import_module(module).Host(*settings)
     usable = True
     while usable:
         method, arguments = pipe.recv()
@@ -43,10 +39,10 @@ def _reason(error: Exception) -> str:
 
 
 class Worker:
-    """Calls the methods of a `Host` by name. The first call after a process has ended starts another."""
+    """Calls the methods of `module.Host(*settings)`. A call after its process has ended starts another."""
 
-    def __init__(self, contender: Contender, device: str, lock_file: Path) -> None:
-        self._arguments = contender, device, lock_file
+    def __init__(self, module: str, *settings: object, compile_threads: int = 4) -> None:
+        self._arguments = module, settings, compile_threads
         self._process: multiprocessing.process.BaseProcess | None = None
 
     def call(self, method: str, *arguments: object, deadline: float) -> Any:  # noqa: ANN401
