@@ -44,7 +44,7 @@ add_test(NAME cli.bench_host COMMAND fuse8_cli bench --device cpu --shapes 16x32
 # Every case but the residual add, which the nvte ABI lacks. A refusal would leave the exit status alone.
 add_test(NAME cli.bench_peer
   COMMAND fuse8_cli bench --device cpu --shapes 64x160 --cases "[!a]*" --peer $<TARGET_FILE:fuse8_nvte>)
-set_tests_properties(cli.bench_peer PROPERTIES FAIL_REGULAR_EXPRESSION "fuse8_nvte +-")
+set_tests_properties(cli.bench_peer PROPERTIES FAIL_REGULAR_EXPRESSION "_[a-z0-9]+ +fuse8_nvte +-")
 
 function(fuse8_cli_failure_test name arguments message)
   add_test(NAME cli.${name}

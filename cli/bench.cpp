@@ -25,9 +25,10 @@ struct Cell {
 
 using Providers = std::vector<std::unique_ptr<Provider>>;
 
-std::vector<Shape> shapes_of(const BenchOptions& options, Device device) {
+std::vector<Shape> shapes_of(const Case& c, const BenchOptions& options, Device device) {
   if (!options.shapes.empty()) return parse_shapes(options.shapes);
   if (options.host) return parse_shapes({"512x256"});  // The fewest rows that make 32 tensors.
+  if (device.is_cuda() && group_of(c) == Group::Model) return model_shapes(c);
   return device.is_cuda() ? parse_shapes({"all"}) : std::vector<Shape>{Shape{1024, 1024}, Shape{515, 1001}};
 }
 
@@ -39,7 +40,7 @@ std::vector<Cell> cells_of(const BenchOptions& options, const Run& run) {
         cells.push_back({c, shape_of_width(*c, width, run.formats)});
       }
     } else {
-      for (const Shape shape : shapes_of(options, run.machine.device)) cells.push_back({c, shape});
+      for (const Shape shape : shapes_of(*c, options, run.machine.device)) cells.push_back({c, shape});
     }
   }
   return cells;
@@ -86,7 +87,8 @@ void measure_cells(Run& run, Harness& harness, const std::vector<Cell>& cells, P
         if (!result.passed() && setting.empty()) result.status = Status::Failed;
       }
       for (const auto& peer : peers) {
-        if (peer->competes_in(*cell.test)) run.results.emplace_back(harness.measure(*peer)).peer = true;
+        if (group_of(*cell.test) != Group::Model && peer->competes_in(*cell.test))
+          run.results.emplace_back(harness.measure(*peer)).peer = true;
       }
     } catch (const std::exception& error) {
       throw std::runtime_error(fmt::format("stopped at {}: {}", name, error.what()));

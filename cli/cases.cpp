@@ -59,6 +59,29 @@ constexpr Case kRecipeCases[] = {
     {.name = "dgelu_dbias_block_t", .op = Op::ActivationGrad, .scaling = kBlock, .dbias = true},
 };
 
+constexpr Case kModelCases[] = {
+    {.name = "rope_fwd", .op = Op::Rotary, .fp8 = false, .columnwise = false},
+    {.name = "qk_norm_rope_fwd", .op = Op::Rotary, .fp8 = false, .columnwise = false, .qk_norm = true},
+    {.name = "drope_cast_t", .op = Op::RotaryGrad},
+    {.name = "qk_norm_rope_bwd",
+     .op = Op::QkNormBackward,
+     .fp8 = false,
+     .columnwise = false,
+     .qk_norm = true},
+    {.name = "loss_fwd", .op = Op::LossForward, .fp8 = false, .columnwise = false},
+    {.name = "loss_bwd", .op = Op::LossBackward, .fp8 = false, .columnwise = false},
+    {.name = "rms_fwd_then_add",
+     .op = Op::NormThenAdd,
+     .norm = kRms,
+     .fp8 = false,
+     .columnwise = false,
+     .add = true},
+    {.name = "exact_gelu_cast_t", .op = Op::Activated, .f = Activation::ExactGelu},
+    {.name = "dexact_gelu_dbias_cast_t", .op = Op::ActivationGrad, .f = Activation::ExactGelu, .dbias = true},
+    {.name = "clamped_swiglu_cast_t", .op = Op::Gated, .f = Activation::ClampedSwish},
+    {.name = "dclamped_swiglu_cast_t", .op = Op::GatedGrad, .f = Activation::ClampedSwish},
+};
+
 constexpr std::array<std::string_view, 6> kDTypeNames{"f32", "f16", "bf16", "e4m3", "e5m2", "byte"};
 
 // These keep every byte count far from overflow, and are beyond any device's memory.
@@ -85,16 +108,27 @@ Shape parse_shape(const std::string& word) {
 
 std::span<const Case> cases_of(Group group) {
   if (group == Group::Core) return kCoreCases;
-  return kRecipeCases;
+  if (group == Group::Recipe) return kRecipeCases;
+  return kModelCases;
 }
 
 Group group_of(const Case& c) {
-  const bool core = std::any_of(std::begin(kCoreCases), std::end(kCoreCases),
-                                [&](const Case& other) { return other.name == c.name; });
-  return core ? Group::Core : Group::Recipe;
+  return *std::ranges::find_if(kGroups, [&](Group group) {
+    return group == kGroups.back() || std::ranges::count(cases_of(group), c.name, &Case::name) > 0;
+  });
 }
 
-std::string_view name_of(Group group) { return group == Group::Core ? "core" : "recipe"; }
+std::string_view name_of(Group group) {
+  constexpr std::array<std::string_view, kGroups.size()> kNames{"core", "recipe", "model"};
+  return kNames.at(static_cast<std::size_t>(group));
+}
+
+std::vector<Shape> model_shapes(const Case& c) {
+  if (c.is_rotary()) return {{8192, 3072}, {8192, 4096}, {4096, 6144}};
+  if (c.is_loss()) return {{4096, 50257}, {2048, 128256}, {2048, 151936}};
+  if (c.op == Op::NormThenAdd) return {{8192, 1152}, {8192, 2048}, {8192, 4096}};
+  return {{8192, c.is_gated() ? 2880 : 3072}, {8192, 8192}};
+}
 
 std::vector<const Case*> select_cases(const std::vector<std::string>& patterns) {
   std::vector<const Case*> selected;

@@ -22,11 +22,19 @@ enum class Op : std::uint8_t {
   ActivationGrad,
   Gated,
   GatedGrad,
+  // These are checked in whole rows.
+  Rotary,
+  RotaryGrad,
+  QkNormBackward,
+  LossForward,
+  LossBackward,
+  NormThenAdd,
 };
 
-// Core cases have published peer scores. Recipe cases cover the other scalings and sources.
-enum class Group : std::uint8_t { Core, Recipe };
-inline constexpr std::array kGroups{Group::Core, Group::Recipe};
+// Core cases have published peer scores. Recipe cases cover the other scalings and sources. Model cases
+// are the rest of a training step, at shapes of their own.
+enum class Group : std::uint8_t { Core, Recipe, Model };
+inline constexpr std::array kGroups{Group::Core, Group::Recipe, Group::Model};
 
 struct Case {
   std::string_view name{};
@@ -39,7 +47,11 @@ struct Case {
   bool dbias = false;
   bool add = false;  // A residual before the norm, or a gradient added to dx.
   bool swizzled = false;
+  bool qk_norm = false;
 
+  [[nodiscard]] constexpr bool is_rotary() const { return op >= Op::Rotary && op <= Op::QkNormBackward; }
+  [[nodiscard]] constexpr bool is_loss() const { return op == Op::LossForward || op == Op::LossBackward; }
+  [[nodiscard]] constexpr bool needs_whole_rows() const { return op >= Op::Rotary; }
   [[nodiscard]] constexpr bool is_norm() const { return op == Op::NormForward || op == Op::NormBackward; }
   [[nodiscard]] constexpr bool is_gated() const { return op == Op::Gated || op == Op::GatedGrad; }
   [[nodiscard]] constexpr bool has_block_scales() const {
@@ -72,6 +84,9 @@ inline constexpr std::array<Shape, 11> kShapes{{{32768, 768},
                                                 {2048, 2048},
                                                 {8200, 4104},
                                                 {4099, 3001}}};
+
+// Those of real models, for a model case.
+std::vector<Shape> model_shapes(const Case& c);
 
 enum class ShapeClass : std::uint8_t { Regular, SmallOrRagged, Odd, Other };
 

@@ -302,7 +302,8 @@ void plant_outliers(const Case& c, const BufferSet& set) {
 
 void check_outputs(Machine& machine, const Case& c, const BufferSet& set, Leeway leeway) {
   // MXFP8 rounds computed values to the input's dtype first.
-  if (c.scaling == Scaling::MXFP8) leeway.rounds_twice = true;
+  // So does a norm that adds in a second kernel.
+  if (c.scaling == Scaling::MXFP8 || c.op == Op::NormThenAdd) leeway.rounds_twice = true;
   for (const Operands& o : set.tensors) {
     const Shape shape = shape_of(o.out);
     // Many tensors share one budget.

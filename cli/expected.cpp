@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "support/loss_reference.hpp"
 #include "support/reference.hpp"
+#include "support/rotary_reference.hpp"
 
 namespace fuse8::cli {
 namespace {
@@ -86,16 +88,50 @@ Grid<Expected> gated_grad(Machine& machine, const Case& c, const Operands& o, co
     const Grid<double> a = fetch(machine, o.a(), part);
     const Grid<double> b = fetch(machine, o.b(), part);
     part.for_each([&](int64_t i, int64_t j) {
-      grid(i, j + shift) =
-          shift == 0 ? sloped(c.f, a(i, j), grad(i, j) * b(i, j)) : activated(c.f, a(i, j), grad(i, j));
+      grid(i, j + shift) = shift == 0
+                               ? sloped(c.f, a(i, j), grad(i, j) * reference::gate(c.f, b(i, j)))
+                               : activated(c.f, a(i, j), grad(i, j) * reference::gate_slope(c.f, b(i, j)));
     });
   }
   return grid;
 }
 
+// The result of a case that needs whole rows.
+reference::Dense row_result(Machine& machine, const Case& c, const Operands& o, int64_t row) {
+  const auto row_of = [&](const View& view) {
+    if (!view.present()) return reference::Dense{};
+    return reference::Dense{1, view.cols, fetch(machine, view, {row % view.rows, 1, 0, view.cols}).cells};
+  };
+  const reference::Dense x = row_of(o.x), gamma = row_of(o.gamma);
+  if (c.is_loss()) {
+    const reference::Dense label{1, 1, {static_cast<double>(label_of(row, x.cols))}};
+    const bool is_forward = c.op == Op::LossForward;
+    const auto found =
+        reference::cross_entropy(x, label, {Reduction::None}, is_forward ? label : row_of(o.dloss));
+    return is_forward ? found.loss : found.dlogits;
+  }
+  if (c.op == Op::NormThenAdd) {
+    const double rsigma = expected_statistics(machine, c, o, row).rsigma.value;
+    const reference::Dense add = row_of(o.add);
+    return reference::tabulate(
+        1, x.cols, [&](int64_t, int64_t j) { return x.at(0, j) * rsigma * gamma.at(0, j) + add.at(0, j); });
+  }
+  const reference::Rotary rotary{rotate_of(c, x.cols), row_of(o.cos), row_of(o.sin), {gamma, gamma}};
+  const reference::Rotary parting{{rotary.step.heads}};
+  if (c.op == Op::Rotary) return parting.backward(x, rotary.forward(x)).x;
+  return rotary.backward(x, parting.forward(c.op == Op::RotaryGrad ? x : row_of(o.grad))).x;
+}
+
 }  // namespace
 
 Grid<Expected> expected_values(Machine& machine, const Case& c, const Operands& o, const Patch& patch) {
+  if (c.needs_whole_rows()) {
+    const reference::Dense row = row_result(machine, c, o, patch.row);
+    // A softmax has no cancellation, where the others' terms are of order 1.
+    return tabulate(patch, [&](int64_t, int64_t j) {
+      return Expected{row.at(0, j), std::fabs(row.at(0, j)) + (c.is_loss() ? 0 : 8)};
+    });
+  }
   switch (c.op) {
     case Op::NormForward:
       return norm_output(machine, o, patch);
@@ -113,7 +149,9 @@ Grid<Expected> expected_values(Machine& machine, const Case& c, const Operands& 
     case Op::Gated: {
       const Grid<double> a = fetch(machine, o.a(), patch);
       const Grid<double> b = fetch(machine, o.b(), patch);
-      return tabulate(patch, [&](int64_t i, int64_t j) { return activated(c.f, a(i, j), b(i, j)); });
+      return tabulate(patch, [&](int64_t i, int64_t j) {
+        return activated(c.f, a(i, j), reference::gate(c.f, b(i, j)));
+      });
     }
     case Op::GatedGrad:
       return gated_grad(machine, c, o, patch);

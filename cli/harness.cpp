@@ -47,7 +47,7 @@ void Harness::load(const Case& c, Shape shape) {
   while (sets_.size() < count) {
     sets_.push_back(carve_set(carver, c, shape, formats_));
     fill_inputs(sets_.back());
-    if (c.op == Op::NormBackward) compute_statistics(sets_.back());
+    if (c.op == Op::NormBackward || c.op == Op::LossBackward) compute_statistics(sets_.back());
   }
   plant_outliers(c, sets_.front());
 }
@@ -161,9 +161,13 @@ double Harness::copy_seconds(std::size_t bytes) {
 void Harness::fill_inputs(const BufferSet& set) {
   support::copy_bytes(set.tensors.front().scale, &kScale, sizeof kScale, machine_.info().device);
   for (const Operands& o : set.tensors) {
-    for (const View* input : {&o.x, &o.grad, &o.add, &o.gamma, &o.beta}) {
+    for (const View* input : {&o.x, &o.grad, &o.add, &o.gamma, &o.beta, &o.cos, &o.sin}) {
       if (input->present()) machine_.fill_normal(*input, ++seed_);
     }
+    if (!o.labels.present()) continue;
+    std::vector<std::int64_t> labels;
+    for (std::int64_t row = 0; row < o.labels.rows; ++row) labels.push_back(label_of(row, o.x.cols));
+    support::copy_bytes(o.labels.data, labels.data(), labels.size() * sizeof(std::int64_t), o.labels.device);
   }
 }
 
@@ -171,7 +175,11 @@ void Harness::fill_inputs(const BufferSet& set) {
 void Harness::compute_statistics(const BufferSet& set) {
   BufferSet forward = set;
   forward.tensors.front().add = View();
-  native_->prepare(Case{.op = Op::NormForward, .norm = loaded_.test->norm}, forward).run();
+  const Case& c = *loaded_.test;
+  // The loss has no place there, so it takes that of its gradient.
+  if (c.is_loss()) forward.tensors.front().out.rowwise = forward.tensors.front().dloss;
+  native_->prepare(Case{.op = c.is_loss() ? Op::LossForward : Op::NormForward, .norm = c.norm}, forward)
+      .run();
 }
 
 void Harness::fill(void* data, std::size_t bytes, int byte) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace fuse8::cli {
 namespace {
@@ -37,11 +38,24 @@ Operands carve_inputs(Carver& carver, const Case& c, Shape shape, Formats format
   const DType dtype = c.op == Op::Transpose && c.fp8 ? formats.fp8 : formats.input;
   Operands o;
   o.x = carver.matrix(dtype, shape.rows, c.is_gated() ? 2 * shape.cols : shape.cols);
-  if (c.op == Op::NormBackward || c.op == Op::ActivationGrad || c.op == Op::GatedGrad) {
+  if (c.op == Op::NormBackward || c.op == Op::ActivationGrad || c.op == Op::GatedGrad ||
+      c.op == Op::QkNormBackward) {
     o.grad = carver.matrix(dtype, shape.rows, shape.cols);
   }
   if (c.add) o.add = carver.matrix(dtype, shape.rows, shape.cols);
-  if (c.is_norm()) o.gamma = carver.matrix(dtype, 1, shape.cols);
+  if (c.is_rotary()) {
+    const step::Rotate step = rotate_of(c, shape.cols);
+    for (View* table : {&o.cos, &o.sin}) {
+      if (step.width > 0) *table = carver.matrix(dtype, std::gcd(shape.rows, 2048), step.width);
+    }
+    if (c.qk_norm) o.gamma = carver.matrix(dtype, 1, step.heads.size);
+  }
+  if (c.is_loss()) {
+    o.labels = carver.matrix(DType::I64, shape.rows, 1);
+    o.rsigma = carver.matrix(DType::F32, 1, shape.rows);
+    if (c.op == Op::LossBackward) o.dloss = carver.matrix(DType::F32, shape.rows, 1);
+  }
+  if (c.is_norm() || c.op == Op::NormThenAdd) o.gamma = carver.matrix(dtype, 1, shape.cols);
   if (c.op == Op::NormForward && c.norm == Norm::Layer) o.beta = carver.matrix(dtype, 1, shape.cols);
   if (c.op == Op::NormBackward) carve_statistics(carver, c, o);
   return o;
@@ -71,7 +85,14 @@ bool quantizes(const Case& c) { return c.fp8 && c.op != Op::Transpose; }
 void carve_outputs(Carver& carver, const Case& c, Formats formats, Operands& o) {
   const DType dtype = c.fp8 ? formats.fp8 : formats.input;
   const Shape shape{o.x.rows, c.op == Op::Gated ? o.x.cols / 2 : o.x.cols};
-  if (c.op != Op::Transpose) o.out.rowwise = carver.matrix(dtype, shape.rows, shape.cols);
+  if (c.op == Op::LossForward) {
+    o.out.rowwise = carver.matrix(DType::F32, shape.rows, 1);
+  } else if (c.op != Op::Transpose) {
+    o.out.rowwise = carver.matrix(dtype, shape.rows, shape.cols);
+  }
+  if (c.op == Op::QkNormBackward) {
+    for (View* sums : {&o.dgamma, &o.dbias}) *sums = carver.matrix(dtype, 1, o.gamma.cols);
+  }
   if (c.columnwise) {
     const Shape stored = c.scaling == Scaling::MXFP8 ? shape : Shape{shape.cols, shape.rows};
     o.out.columnwise = carver.matrix(dtype, stored.rows, stored.cols);
@@ -88,6 +109,19 @@ void carve_outputs(Carver& carver, const Case& c, Formats formats, Operands& o) 
 }
 
 }  // namespace
+
+step::Rotate rotate_of(const Case& c, std::int64_t cols) {
+  const auto size = static_cast<int>(std::gcd(cols, cols < 4096 ? 64 : 128));
+  const auto count = static_cast<int>(cols / size);
+  const int keys = count / 6, values = c.op == Op::QkNormBackward ? 0 : keys;
+  return {.heads = {size, count - keys - values, keys, values},
+          .width = size / 2 * 2,
+          .angle_per_element = true,
+          .norm = c.qk_norm ? NormSpan::Head : NormSpan::None,
+          .epsilon = kEpsilon};
+}
+
+std::int64_t label_of(std::int64_t row, std::int64_t classes) { return row * 7919 % classes; }
 
 void* Carver::take(std::size_t bytes) {
   const std::size_t mark = used_;

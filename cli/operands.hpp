@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/cases.hpp"
+#include "fuse8/step.hpp"
 
 namespace fuse8::cli {
 
@@ -20,7 +21,11 @@ struct Operands {
   View gamma{};
   View beta{};
   View mu{};
-  View rsigma{};
+  View rsigma{};  // Or a loss's log-sum-exp.
+  View cos{};
+  View sin{};
+  View labels{};
+  View dloss{};
   float* scale = nullptr;  // Holds kScale. An FP8 transpose takes it as its inverse scale.
 
   Output out{};  // z or dx, for a norm.
@@ -62,6 +67,12 @@ class Carver {
   Device device_{};
   std::size_t used_ = 0;
 };
+
+// Grouped heads of up to 128 elements, with tables as transformers has them. Backward's norms have no v.
+step::Rotate rotate_of(const Case& c, std::int64_t cols);
+
+// The label that each row gets.
+std::int64_t label_of(std::int64_t row, std::int64_t classes);
 
 BufferSet carve_set(Carver& carver, const Case& c, Shape shape, Formats formats);
 

@@ -1,4 +1,5 @@
 // The cases as calls of the C++ API.
+#include <array>
 #include <vector>
 
 #include "cli/provider.hpp"
@@ -7,8 +8,19 @@
 namespace fuse8::cli {
 namespace {
 
+// The columns of q, k and v.
+std::array<View, 3> parts_of(const View& packed, const Heads& heads) {
+  return {packed.columns(0, heads.q_cols()), packed.columns(heads.q_cols(), heads.k_cols()),
+          packed.columns(heads.q_cols() + heads.k_cols(), heads.v_cols())};
+}
+
 Source source_of(const Case& c, const Operands& o) {
   switch (c.op) {
+    case Op::RotaryGrad: {
+      const step::Rotate step = rotate_of(c, o.x.cols);
+      const auto [dq, dk, dv] = parts_of(o.x, step.heads);
+      return RotaryGrad{step.heads, {step.width, step.pairing, o.cos, o.sin}, dq, dk, dv};
+    }
     case Op::Activated:
       return Activated{.f = c.f, .x = o.x};
     case Op::ActivationGrad:
@@ -43,6 +55,14 @@ class NativeProvider final : public Provider {
         return backward_call(c, o);
       case Op::Transpose:
         return transpose_call(c, o);
+      case Op::Rotary:
+      case Op::QkNormBackward:
+        return rotary_call(c, o);
+      case Op::LossForward:
+      case Op::LossBackward:
+        return loss_call(c, o);
+      case Op::NormThenAdd:
+        return chain_call(c, o);
       case Op::CastMany:
         return many_call(set);
       default:
@@ -104,6 +124,41 @@ class NativeProvider final : public Provider {
                      [o, dbias](const Context& context) {
                        transpose_dbias(o.x, o.scale, o.out.columnwise, dbias, context);
                      });
+  }
+
+  Call rotary_call(const Case& c, const Operands& o) {
+    const step::Rotate step = rotate_of(c, o.x.cols);
+    const Rotation rotation{step.width, step.pairing, o.cos, o.sin};
+    const QkNorm norm{step.norm, step.epsilon, step.gamma_mode, o.gamma, o.gamma};
+    const auto [q, k, v] = parts_of(o.out.rowwise, step.heads);
+    if (c.op == Op::Rotary) {
+      const RotaryForward args{step.heads, rotation, norm, o.x, q, k, v};
+      return make_call(0, [args](const Context& context) { rotary_forward(args, context); });
+    }
+    const auto grads = parts_of(o.grad, step.heads);
+    const QkNormBackward args{step.heads, rotation, norm, o.x, grads[0], grads[1], q, k, o.dgamma, o.dbias};
+    return make_call(qk_norm_workspace_size(args),
+                     [args](const Context& context) { qk_norm_backward(args, context); });
+  }
+
+  Call loss_call(const Case& c, const Operands& o) {
+    return make_call(cross_entropy_workspace_size(o.x.rows), [op = c.op, o](const Context& context) {
+      if (op == Op::LossForward) {
+        cross_entropy_forward({o.x, o.labels, o.out.rowwise, o.rsigma}, {Reduction::None}, context);
+      } else {
+        cross_entropy_backward({o.x, o.labels, o.rsigma, o.dloss, o.out.rowwise}, {Reduction::None}, context);
+      }
+    });
+  }
+
+  Call chain_call(const Case& c, const Operands& o) {
+    const Chain chain(o.x.cols, {step::Norm{c.norm, kEpsilon}, step::Add{}},
+                      {.dtype = o.x.dtype, .training = false});
+    const std::array<ConstView, 3> inputs{o.x, o.gamma, o.add};
+    const std::array outputs{o.out.rowwise};
+    return make_call(chain.workspace_size(ChainForward{inputs, outputs}), [=](const Context& context) {
+      chain.forward({inputs, outputs}, context);
+    });
   }
 
   Call many_call(const BufferSet& set) {

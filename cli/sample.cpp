@@ -80,6 +80,8 @@ std::vector<Patch> choose_patches(const Case& c, Shape shape) {
     return chosen;
   };
 
+  if (c.needs_whole_rows())
+    return {{below(shape.rows), 1, 0, shape.cols}, {shape.rows - 1, 1, 0, shape.cols}};
   const std::int64_t inner_row = below(shape.rows);
   std::vector<Patch> patches{last_tile(c, shape),
                              tile_around(inner_row, below(shape.cols), tile_side(c), shape)};

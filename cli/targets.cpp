@@ -86,6 +86,10 @@ constexpr Target kTargets[] = {
 constexpr std::array<std::string_view, 3> kWidthCases{"ln_fwd_fp8_t", "ln_bwd", "cast_t_dbias_dgelu"};
 constexpr double kWidthFloor = 0.75;
 
+// For the model cases, at their own shapes.
+constexpr double kModelFloor = 0.85;
+constexpr double kModelMean = 0.92;
+
 constexpr double kPeerMargin = 0.02;
 
 // How far the other formats may fall short of the targets for BF16 and E4M3.
@@ -99,12 +103,18 @@ bool is_hard(const Case& c) {
   return (c.op == Op::NormForward && c.columnwise) || (c.op == Op::Transpose && c.dbias);
 }
 
+bool is_model_cell(const Result& result) {
+  return group_of(*result.test) == Group::Model &&
+         std::ranges::count(model_shapes(*result.test), result.shape) > 0;
+}
+
 // 0 for none.
 double floor_of(const Result& result, bool width_sweep) {
   const Case& c = *result.test;
   if (width_sweep) {
     return std::find(kWidthCases.begin(), kWidthCases.end(), c.name) != kWidthCases.end() ? kWidthFloor : 0;
   }
+  if (is_model_cell(result)) return kModelFloor;
   for (const Target& target : kTargets) {
     if (target.group == group_of(c) && target.shapes == class_of(result.shape)) {
       return is_hard(c) ? target.each_hard : target.each;
@@ -164,6 +174,11 @@ Verdict check_targets(const Run& run) {
     if (mean.cells != cases_of(target.group).size() * static_cast<std::size_t>(shapes)) continue;
     judge(verdict, fmt::format("{} cases, {} shapes", name_of(target.group), name_of(target.shapes)),
           mean.score, target.mean - relief, "target for the mean");
+  }
+  std::size_t model_cells = 0;
+  for (const Case& c : cases_of(Group::Model)) model_cells += model_shapes(c).size();
+  if (const Mean mean = mean_score(run, is_model_cell); mean.cells == model_cells) {
+    judge(verdict, "model cases", mean.score, kModelMean - relief, "target for the mean");
   }
   return verdict;
 }

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 readonly frontend_version=1.25.0
 readonly frontend_dir=build/deps/cudnn-frontend
 venv=build/deps/venv
-readonly python_packages=('torch==2.11.*' 'transformers==5.17.*' peft accelerate nanobind build pytest matplotlib tqdm
+readonly python_packages=('torch==2.11.*' 'transformers==5.17.*' peft accelerate timm nanobind build pytest matplotlib tqdm
   ruff==0.17.8 mypy==2.5.0)
 missing=()
 packages=()
@@ -81,11 +81,11 @@ case "${1:-}" in
     ;;
   newest)
     venv=build/deps/newest
-    packages=(--upgrade torch transformers peft accelerate pytest)
+    packages=(--upgrade torch transformers peft accelerate timm pytest)
     ;;
   oldest)
     venv=build/deps/oldest
-    packages=('torch==2.8.*' 'transformers==4.57.*' peft accelerate pytest)
+    packages=('torch==2.8.*' 'transformers==4.57.*' peft accelerate timm pytest)
     ;;
   *)
     echo "usage: $0 build|python|lint|newest|oldest" >&2

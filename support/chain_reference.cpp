@@ -4,26 +4,12 @@
 #include <cmath>
 #include <functional>
 
+#include "support/loss_reference.hpp"
 #include "support/reference.hpp"
+#include "support/rotary_reference.hpp"
 
 namespace fuse8::reference {
 namespace {
-
-using Index = std::int64_t;
-
-Dense tabulate(Index rows, Index cols, const std::function<double(Index, Index)>& value) {
-  Dense out{rows, cols};
-  for (Index i = 0; i < rows; ++i) {
-    for (Index j = 0; j < cols; ++j) out.at(i, j) = value(i, j);
-  }
-  return out;
-}
-
-double sum(Index count, const std::function<double(Index)>& term) {
-  double total = 0;
-  for (Index k = 0; k < count; ++k) total += term(k);
-  return total;
-}
 
 Dense transposed(const Dense& x) {
   return tabulate(x.cols, x.rows, [&](Index i, Index j) { return x.at(j, i); });
@@ -65,14 +51,22 @@ Dense quantized(Dense x, const Quantizer& quantizer) {
   return x;
 }
 
+Dense times(double factor, Dense x) {
+  for (double& value : x.values) value *= factor;
+  return x;
+}
+
 // a b^T
-Dense gemm(const Dense& a, const Quantizer& of_a, const Dense& b, const Quantizer& of_b) {
-  const Dense left = quantized(a, of_a), right = quantized(b, of_b);
+Dense gemm(const Dense& a, const Dense& b) {
   return tabulate(a.rows, b.rows, [&](Index i, Index j) {
     double total = 0;
-    for (Index k = 0; k < a.cols; ++k) total += left.at(i, k) * right.at(j, k);
+    for (Index k = 0; k < a.cols; ++k) total += a.at(i, k) * b.at(j, k);
     return total;
   });
+}
+
+Dense gemm(const Dense& a, const Quantizer& of_a, const Dense& b, const Quantizer& of_b) {
+  return gemm(quantized(a, of_a), quantized(b, of_b));
 }
 
 // Each step leaves a function that turns its output's gradient into its input's.
@@ -96,14 +90,15 @@ class Tape {
   void operator()(const step::Activation& step) {
     const Dense x = stored(x_);
     const Index width = step.gated ? x.cols / 2 : x.cols;
-    const auto gate = [=](Index i, Index j) { return step.gated ? x.at(i, width + j) : 1.0; };
+    const auto factor = [=](Index i, Index j) { return step.gated ? gate(step.f, x.at(i, width + j)) : 1.0; };
     x_ = tabulate(x.rows, width,
-                  [&](Index i, Index j) { return activation(step.f, x.at(i, j)) * gate(i, j); });
+                  [&](Index i, Index j) { return activation(step.f, x.at(i, j)) * factor(i, j); });
     backward_.emplace_back([=, this](const Dense& exact) {
       const Dense dy = rounded(options_.dtype, exact);
       return tabulate(x.rows, x.cols, [&](Index i, Index j) {
-        return j < width ? dy.at(i, j) * activation_slope(step.f, x.at(i, j)) * gate(i, j)
-                         : dy.at(i, j - width) * activation(step.f, x.at(i, j - width));
+        return j < width ? dy.at(i, j) * activation_slope(step.f, x.at(i, j)) * factor(i, j)
+                         : dy.at(i, j - width) * activation(step.f, x.at(i, j - width)) *
+                               gate_slope(step.f, x.at(i, j));
       });
     });
   }
@@ -155,13 +150,54 @@ class Tape {
       const Dense bias = stacked(first + count, count, 1);
       x_ = tabulate(x_.rows, x_.cols, [&](Index i, Index j) { return x_.at(i, j) + bias.at(j, 0); });
     }
-    x_ = rounded(options_.dtype, x_);
+    x_ = rounded(options_.dtype, times(step.scale, x_));
     backward_.emplace_back([=, this](const Dense& dy) {
-      const Dense dweight = gemm(transposed(dy), recipe.gradient, transposed(x), recipe.input);
+      const Dense dweight =
+          times(step.scale, gemm(transposed(dy), recipe.gradient, transposed(x), recipe.input));
       unstack(step.transposed ? transposed(dweight) : dweight, first, count);
-      if (step.bias) unstack(column_sums(dy), first + count, count);
-      return rounded(options_.dtype, gemm(dy, recipe.gradient, transposed(weight), recipe.weight));
+      if (step.bias) unstack(times(step.scale, column_sums(dy)), first + count, count);
+      return rounded(options_.dtype,
+                     times(step.scale, gemm(dy, recipe.gradient, transposed(weight), recipe.weight)));
     });
+  }
+
+  void operator()(const step::Rotate& step) {
+    Rotary rotary{step};
+    if (step.width > 0) {
+      rotary.cos = inputs_[next_++];
+      rotary.sin = inputs_[next_++];
+    }
+    const std::size_t gammas = next_, k = results_.outputs.size();
+    if (step.norm != NormSpan::None) rotary.gammas = {inputs_[gammas], inputs_[gammas + 1]};
+    const Dense x = stored(x_);
+    const Qkv parts = rotary.forward(x);
+    x_ = parts[0];
+    results_.outputs.insert(results_.outputs.end(), parts.begin() + 1, parts.end());
+    backward_.emplace_back([=, this](const Dense& dq) {
+      const Rotary::Gradients found = rotary.backward(x, {dq, output_grads_[k], output_grads_[k + 1]});
+      for (std::size_t j = 0; j < 2 && step.norm != NormSpan::None; ++j) grad(gammas + j) = found.gammas[j];
+      return found.x;
+    });
+  }
+
+  void operator()(const step::Loss& step) {
+    const LossResults found = cross_entropy(stored(x_), inputs_[next_], step.options, output_grads_[0]);
+    x_ = found.loss;
+    backward_.emplace_back([dx = found.dlogits](const Dense& /*dloss*/) { return dx; });
+  }
+
+  void operator()(const step::LinearLoss& step) {
+    const std::size_t weight = next_++, bias = step.bias ? next_++ : 0;
+    const Dense x = rounded(options_.dtype, x_), product = gemm(x, inputs_[weight]);
+    x_ = tabulate(x.rows, step.classes, [&](Index i, Index j) {
+      return product.at(i, j) + (step.bias ? inputs_[bias].at(0, j) : 0);
+    });
+    backward_.emplace_back([=, this](const Dense& dy) {
+      grad(weight) = gemm(transposed(dy), transposed(x));
+      if (step.bias) grad(bias) = column_sums(dy);
+      return gemm(dy, transposed(inputs_[weight]));
+    });
+    (*this)(step::Loss{step.options});
   }
 
   ChainResults finish() {

@@ -4,17 +4,9 @@
 #include <vector>
 
 #include "fuse8/chain.hpp"
+#include "support/dense.hpp"
 
 namespace fuse8::reference {
-
-struct Dense {
-  std::int64_t rows = 0;
-  std::int64_t cols = 0;
-  std::vector<double> values = std::vector<double>(rows * cols);
-
-  double& at(std::int64_t i, std::int64_t j) { return values[i * cols + j]; }
-  [[nodiscard]] double at(std::int64_t i, std::int64_t j) const { return values[i * cols + j]; }
-};
 
 struct ChainResults {
   std::vector<Dense> outputs;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numbers>
 #include <stdexcept>
 
 namespace fuse8::reference {
@@ -42,6 +43,8 @@ Format format_of(DType dtype) {
 }
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double normal_cdf(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
 // GELU's tanh argument, doubled: (1 + tanh(u)) / 2 is sigmoid(2u), which FP64 resolves in the far tail too.
 double gelu_argument(double x) { return 2 * x * (0.79788456 + 0.03567741 * x * x); }
@@ -112,6 +115,10 @@ double activation(Activation f, double x) {
       return x > 0 ? x * x : 0;
     case Activation::Sigmoid:
       return sigmoid(x);
+    case Activation::ExactGelu:
+      return x * normal_cdf(x);
+    case Activation::ClampedSwish:
+      return activation(Activation::QuickGelu, x > 7 ? 7 : x);
   }
   throw std::invalid_argument("unknown activation");
 }
@@ -131,8 +138,20 @@ double activation_slope(Activation f, double x) {
       return x > 0 ? 2 * x : 0;
     case Activation::Sigmoid:
       return bell(x);
+    case Activation::ExactGelu:
+      return normal_cdf(x) + x * std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
+    case Activation::ClampedSwish:
+      return x > 7 ? 0 : activation_slope(Activation::QuickGelu, x);
   }
   throw std::invalid_argument("unknown activation");
+}
+
+double gate(Activation f, double b) {
+  return f == Activation::ClampedSwish ? std::clamp(b, -7.0, 7.0) + 1 : b;
+}
+
+double gate_slope(Activation f, double b) {
+  return f == Activation::ClampedSwish && std::fabs(b) > 7 ? 0 : 1;
 }
 
 float scale_from_amax(float amax, DType fp8, ScaleRule rule, float cap) {

@@ -22,6 +22,9 @@ void store(void* data, DType dtype, std::int64_t index, double value);
 
 double activation(Activation f, double x);
 double activation_slope(Activation f, double x);
+// What the gated form multiplies by, and the slope of that.
+double gate(Activation f, double b);
+double gate_slope(Activation f, double b);
 
 // The recipes define these by FP32 steps, so the results are exact.
 float scale_from_amax(float amax, DType fp8, ScaleRule rule, float cap);

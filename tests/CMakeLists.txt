@@ -16,6 +16,7 @@ add_executable(fuse8_tests
   api/harness/arena.cpp
   api/harness/chains.cpp
   api/harness/expected.cpp
+  api/harness/losses.cpp
   api/harness/matrix.cpp
   api/harness/norms.cpp
   api/harness/operations.cpp
@@ -23,6 +24,7 @@ add_executable(fuse8_tests
   api/harness/random_specs.cpp
   api/harness/recipes.cpp
   api/harness/report.cpp
+  api/harness/rotary.cpp
   api/harness/sources.cpp
   api/harness/target.cpp
   api/harness/transposes.cpp
@@ -33,6 +35,7 @@ add_executable(fuse8_tests
   api/context_test.cpp
   api/field_test.cpp
   api/kernels_test.cpp
+  api/loss_test.cpp
   api/norm_test.cpp
   api/offsets_test.cpp
   api/promises_test.cpp
@@ -40,6 +43,7 @@ add_executable(fuse8_tests
   api/quantize_test.cpp
   api/recipe_test.cpp
   api/refusal_test.cpp
+  api/rotary_test.cpp
   api/rounding_test.cpp
   api/transpose_test.cpp)
 if(FUSE8_WITH_CUDA)

@@ -32,6 +32,8 @@ struct ChainOptions {
 /// An input or an output, as the plan has it.
 struct ChainTensor {
   static constexpr std::int64_t kTokens = -1;
+  /// Any number of rows that divides the tokens.
+  static constexpr std::int64_t kPositions = -2;
 
   std::string name;
   std::int64_t rows = kTokens;
@@ -59,7 +61,7 @@ struct LinearState {
 struct ChainForward {
   /// The tokens x width input, then those of each step in turn.
   std::span<const ConstView> inputs{};
-  /// The result, then the sum of each norm with a residual.
+  /// The result, then the sum of each norm with a residual, then k and v.
   std::span<const View> outputs{};
   /// `saved_size` bytes, aligned to 16, for backward.
   Workspace saved{};
@@ -75,6 +77,11 @@ struct ChainBackward {
   /// One for each input, which is left out unless that `has_grad`. Weights that share a GEMM save a copy if
   /// their gradients lie one after the other, as do their biases.
   std::span<const View> input_grads{};
+  /// Optional, and like the first input: the gradient that its other uses gave it, to be added to the
+  /// chain's.
+  ConstView input_addend{};
+  /// Add to the gradients of the linear steps' weights, in place. All others are overwritten.
+  bool accumulate = false;
 };
 
 /// It never changes and holds no device memory, so threads, streams and devices can share one.

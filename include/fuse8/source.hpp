@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "fuse8/heads.hpp"
 #include "fuse8/output.hpp"
 #include "fuse8/view.hpp"
 
@@ -17,6 +18,9 @@ enum class Activation : std::uint8_t {
   Relu,         ///< NaN gives 0.
   SquaredRelu,  ///< NaN gives 0.
   Sigmoid,      ///< Gated, it is GLU.
+  ExactGelu,    ///< x times the normal distribution's CDF.
+  /// `QuickGelu` of min(x, 7). Gated, it multiplies by clamp(b, -7, 7) + 1: the SwiGLU of gpt-oss.
+  ClampedSwish,
 };
 
 /// What a norm multiplies by.
@@ -80,6 +84,17 @@ struct Dequantized {
   bool swizzled = false;
 };
 
-using Source = std::variant<Values, Activated, ActivationGrad, Gated, GatedGrad, Normalized, Dequantized>;
+/// The gradient of `rotary_forward`'s packed input, from those of q, k and v. Without a rotation it only
+/// packs.
+struct RotaryGrad {
+  Heads heads{};
+  Rotation rotation{};
+  ConstView dq{};
+  ConstView dk{};
+  ConstView dv{};
+};
+
+using Source =
+    std::variant<Values, Activated, ActivationGrad, Gated, GatedGrad, Normalized, Dequantized, RotaryGrad>;
 
 }  // namespace fuse8

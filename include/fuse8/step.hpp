@@ -5,7 +5,9 @@
 #include <variant>
 #include <vector>
 
+#include "fuse8/loss.hpp"
 #include "fuse8/norm.hpp"
+#include "fuse8/rotary.hpp"
 #include "fuse8/source.hpp"
 
 namespace fuse8 {
@@ -26,6 +28,7 @@ struct Linear {
   std::vector<std::int64_t> outputs;  ///< The features of each weight.
   bool bias = false;
   bool transposed = false;  ///< The weight is inputs x outputs, as in GPT-2. For one weight only.
+  float scale = 1.0F;       ///< Multiplies the result, bias included.
 };
 
 /// Unlike the operations' ReLUs, these keep NaN.
@@ -39,8 +42,35 @@ struct Add {
   bool skip = false;  ///< Add the chain's own input.
 };
 
+/// A last step. It parts a packed product into q, the result, and k and v, two more outputs. If those three
+/// are the columns of one matrix, with one group and no norm to differentiate, nothing is copied. Inputs: cos
+/// and sin unless `width` is 0, which have no gradient; then the gammas of q and k, with a norm.
+struct Rotate {
+  Heads heads{};
+  int width = 0;
+  Pairing pairing = Pairing::Halves;
+  bool angle_per_element = false;  ///< The tables have `width` columns, and not one for each pair.
+  NormSpan norm = NormSpan::None;
+  float epsilon = 1e-6F;
+  GammaMode gamma_mode = GammaMode::Plain;
+};
+
+/// A last step: cross-entropy, in F32. Input: the labels.
+struct Loss {
+  LossOptions options{};
+};
+
+/// A last step: a linear layer in the chain's dtype, and `Loss` on its result. It takes the tokens in chunks,
+/// so the logits never exist whole. Inputs: the weight, the bias if there is one, and the labels.
+struct LinearLoss {
+  std::int64_t classes = 0;
+  bool bias = false;
+  LossOptions options{};
+};
+
 }  // namespace step
 
-using Step = std::variant<step::Norm, step::Linear, step::Activation, step::Add>;
+using Step = std::variant<step::Norm, step::Linear, step::Activation, step::Add, step::Rotate, step::Loss,
+                          step::LinearLoss>;
 
 }  // namespace fuse8

@@ -6,12 +6,15 @@
 
 namespace fuse8 {
 
-/// `Byte` is opaque data, which only the operations of transpose.hpp take.
-enum class DType : std::uint8_t { F32, F16, BF16, E4M3, E5M2, Byte };
+/// `Byte` is opaque data, which only the operations of transpose.hpp take. `I64` is for labels.
+enum class DType : std::uint8_t { F32, F16, BF16, E4M3, E5M2, Byte, I64 };
 
 /// Bytes per element.
 constexpr int size_of(DType dtype) {
-  return dtype == DType::F32 ? 4 : dtype == DType::F16 || dtype == DType::BF16 ? 2 : 1;
+  return dtype == DType::F32                           ? 4
+         : dtype == DType::F16 || dtype == DType::BF16 ? 2
+         : dtype == DType::I64                         ? 8
+                                                       : 1;
 }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::E4M3 || dtype == DType::E5M2; }
 constexpr bool is_high_precision(DType dtype) {

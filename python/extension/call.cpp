@@ -8,7 +8,7 @@ namespace {
 
 // Never released, like the names below, since threads may still call while the interpreter ends.
 struct Bindings {
-  std::array<Arg, static_cast<std::size_t>(DType::Byte) + 1> dtypes;
+  std::array<Arg, static_cast<std::size_t>(DType::I64) + 1> dtypes;
   Arg readable, allocator, current_stream;
 } pytorch;
 

@@ -10,13 +10,30 @@ namespace {
 Step to_step(Arg fields) {
   const auto name = nb::cast<std::string>(fields[0]);
   const auto flag = [&](int k) { return nb::cast<bool>(fields[k]); };
+  const auto count = [&](int k) { return nb::cast<int>(fields[k]); };
+  const auto number = [&](int k) { return nb::cast<float>(fields[k]); };
+  const auto loss = [&]() -> LossOptions {
+    return {to_enum<Reduction>(fields[1]), nb::cast<std::int64_t>(fields[2]), number(3), number(4),
+            number(5)};
+  };
   if (name == "norm") {
-    return step::Norm{to_enum<Norm>(fields[1]), nb::cast<float>(fields[2]), flag(3),
-                      to_enum<GammaMode>(fields[4]), flag(5)};
+    return step::Norm{to_enum<Norm>(fields[1]), number(2), flag(3), to_enum<GammaMode>(fields[4]), flag(5)};
   }
-  if (name == "linear") return step::Linear{nb::cast<std::vector<std::int64_t>>(fields[1]), flag(2), flag(3)};
+  if (name == "linear")
+    return step::Linear{nb::cast<std::vector<std::int64_t>>(fields[1]), flag(2), flag(3), number(4)};
   if (name == "activation") return step::Activation{to_enum<Activation>(fields[1]), flag(2)};
   if (name == "add") return step::Add{flag(1)};
+  if (name == "rotate") {
+    return step::Rotate{{count(1), count(2), count(3), count(4), count(5)},
+                        count(6),
+                        to_enum<Pairing>(fields[7]),
+                        flag(8),
+                        to_enum<NormSpan>(fields[9]),
+                        number(10),
+                        to_enum<GammaMode>(fields[11])};
+  }
+  if (name == "loss") return step::Loss{loss()};
+  if (name == "linear_loss") return step::LinearLoss{nb::cast<std::int64_t>(fields[6]), flag(7), loss()};
   throw nb::value_error(("there is no step called " + name).c_str());
 }
 

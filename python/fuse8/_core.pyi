@@ -60,14 +60,25 @@ class Chain:
     def weight_cache_size(self, linear: int) -> int: ...
     def flops(self, backward: bool) -> int:
         """Those of the GEMMs, for one token."""
-    def forward(self, inputs: Sequence[Tensor], states: Sequence[LinearState]) -> list[Tensor]:
-        """The outputs, and then the saved block."""
-    def backward(
-        self, grads: Sequence[Tensor], kept: Sequence[Tensor], saved: Tensor, states: Sequence[LinearState]
+    def forward(
+        self, inputs: Sequence[Tensor], states: Sequence[LinearState], packs: bool = False
     ) -> list[Tensor]:
-        """Weights that share a GEMM get their gradients in one result, and so do their biases."""
-    def spread(self, results: Sequence[Tensor]) -> list[_Optional]:
-        """A gradient for each input that wants one."""
+        """The outputs, and then the saved block. With `packs`, the first holds q, k and v side by side."""
+    def backward(
+        self,
+        grads: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        saved: Tensor,
+        states: Sequence[LinearState],
+        into: Sequence[_Optional] | None = None,
+    ) -> list[Tensor]:
+        """Weights that share a GEMM get their gradients in one result, and so do their biases.
+
+        One more gradient than there are outputs is added to the input's. `into` has an entry for each input:
+        memory for the first one's gradient, or gradients of all the linear steps' weights, to add to.
+        """
+    def spread(self, results: Sequence[Tensor], result_grad: Tensor) -> list[_Optional]:
+        """A gradient for each input that wants one, unless it was added in place."""
 
 class Scope:
     """`prepare` gives the calls that switch on, those that switch off, and one to learn if all went well."""

@@ -19,13 +19,13 @@ void forward_steps(const Plan& plan, Pass& pass) {
 
 void backward_steps(const Plan& plan, Pass& pass) {
   ValuePtr grad = value_of(read_only(pass.args().output_grads[0]));
+  if (pass.args().input_addend.present()) pass.skipped_grads().push_back(read_only(pass.args().input_addend));
   for (auto step = plan.steps.rbegin(); step != plan.steps.rend() && grad != nullptr; ++step) {
     grad = (*step)->backward(pass, std::move(grad));
   }
   if (grad == nullptr) return;
   const View dx = pass.input_grad(0);
-  for (Matrix& skipped : pass.skipped_grads())
-    grad = sum_of(pass, std::move(grad), std::move(skipped), dx.dtype);
+  for (const Matrix& skipped : pass.skipped_grads()) grad = sum_of(pass, std::move(grad), skipped, dx.dtype);
   grad->store(pass, {dx});
 }
 
@@ -49,12 +49,14 @@ std::size_t measure(const Plan& plan, const ChainBackward& args, bool is_backwar
 void check_gemms(const Plan& plan, Device device) {
   const char* const name = plan.options.name.c_str();
   const ChainEngine& engine = plan::chain_engine(name, device);
-  if (plan.weight_cache_bytes.empty() || !device.is_cuda()) return;
+  if (!plan.has_gemms || !device.is_cuda()) return;
   if (const std::string need = engine.gemm_obstacle({DType::F32}, device); !need.empty()) {
     fail<UnsupportedError>("{}: a linear step on {} needs {}", name, name_of(device), need);
   }
   const Recipe& recipe = plan.options.recipe;
-  const std::string need = recipe.emulate ? "" : engine.gemm_obstacle(recipe.input.format, device);
+  const std::string need = recipe.emulate || plan.weight_cache_bytes.empty()
+                               ? ""
+                               : engine.gemm_obstacle(recipe.input.format, device);
   if (need.empty()) return;
   const int capability = compute_capability(device);
   fail<UnsupportedError>(

@@ -28,18 +28,35 @@ Quantized whole_depth(const Operand& x, std::int64_t rows) {
   return {x.matrix.format, resized(x.matrix.data, rows, x.matrix.data.row_stride), x.matrix.scale_inv};
 }
 
-void emulate(Pass& pass, const Operand& a, const Operand& b, const Epilogue& epilogue, const Matrix& out) {
-  const auto decode = [&](const Operand& x) {
-    const Quantized stored = whole_depth(x, x.matrix.data.rows);
-    Matrix values = pass.matrix(stored.data.rows, stored.data.cols, DType::F32);
-    emit_source(pass, values_of(stored), {.rowwise = values.view}, {});
-    return values;
-  };
-  const Matrix left = decode(a);
-  const Matrix right = decode(b);
-  const Matrix product = pass.matrix(out.view.rows, out.view.cols, DType::F32);
-  launch_gemm(pass, {{{DType::F32}, left.view}, {{DType::F32}, right.view}, product.view});
-  pass.add({product.view, repeated(epilogue.bias), epilogue.addend}, out.view);
+// In F32, with zeros that pad its depth.
+Matrix widened(Pass& pass, const Operand& x) {
+  const Quantized stored = whole_depth(x, x.matrix.data.rows);
+  Matrix values = pass.matrix(stored.data.rows, stored.data.cols, DType::F32);
+  emit_source(pass, values_of(stored), {.rowwise = values.view}, {});
+  return values;
+}
+
+Matrix widened(Pass& pass, const PlainOperand& x) {
+  const std::int64_t depth = x.transposed ? x.data.rows : x.data.cols;
+  Matrix values = pass.matrix(x.transposed ? x.data.cols : x.data.rows, padded(depth), DType::F32);
+  const View inside = values.view.columns(0, depth);
+  emit_source(pass, Values{x.data}, x.transposed ? Output{.columnwise = inside} : Output{.rowwise = inside},
+              {});
+  pass.add({}, values.view.columns(depth, padded(depth) - depth));
+  return values;
+}
+
+template <class AnyOperand>
+void emulate(Pass& pass, const AnyOperand& a, const AnyOperand& b, const Epilogue& epilogue,
+             const View& out) {
+  const Matrix left = widened(pass, a);
+  const Matrix right = widened(pass, b);
+  const Matrix product = pass.matrix(out.rows, out.cols, DType::F32);
+  launch_gemm(pass, {.a = {{DType::F32}, left.view},
+                     .b = {{DType::F32}, right.view},
+                     .out = product.view,
+                     .scale = epilogue.scale});
+  pass.add({product.view, repeated(epilogue.bias), epilogue.addend}, out);
 }
 
 }  // namespace
@@ -77,7 +94,7 @@ void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& ep
   if (result.rows == 0 || result.cols == 0 || a.matrix.data.cols == 0) {
     return pass.add({repeated(epilogue.bias), epilogue.addend}, result);
   }
-  if (pass.options().recipe.emulate || !pass.device().is_cuda()) return emulate(pass, a, b, epilogue, out);
+  if (pass.options().recipe.emulate || !pass.device().is_cuda()) return emulate(pass, a, b, epilogue, result);
 
   // The row count is the stride of F32 block scales, so it must be the one that they were stored with.
   const Format& format = a.matrix.format;
@@ -92,7 +109,7 @@ void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& ep
       epilogue.addend.dtype == result.dtype && has_room(read_only(epilogue.addend), rows, cols);
   launch_gemm(pass, {whole_depth(a, rows), whole_depth(b, cols), resized(product.view, rows, cols),
                      takes_bias ? epilogue.bias.view : View{}, takes_addend ? epilogue.addend : ConstView{},
-                     epilogue.fast_accumulation && !format.is_blockwise()});
+                     epilogue.fast_accumulation && !format.is_blockwise(), epilogue.scale});
 
   const Terms rest{product.view, takes_bias ? ConstView{} : repeated(epilogue.bias),
                    takes_addend ? ConstView{} : epilogue.addend};
@@ -101,6 +118,20 @@ void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& ep
   } else if (product.memory != out.memory) {
     pass.copy(product.view, result);
   }
+}
+
+void multiply(Pass& pass, const PlainOperand& a, const PlainOperand& b, const Epilogue& epilogue,
+              const View& out) {
+  if (!pass.device().is_cuda()) return emulate(pass, a, b, epilogue, out);
+  launch_gemm(pass, {{{out.dtype}, read_only(a.data).view},
+                     {{out.dtype}, read_only(b.data).view},
+                     out,
+                     epilogue.bias.view,
+                     epilogue.addend,
+                     false,
+                     epilogue.scale,
+                     a.transposed,
+                     b.transposed});
 }
 
 }  // namespace fuse8::chain

@@ -39,10 +39,21 @@ struct Epilogue {
   Matrix bias{};  // One row in the output's dtype, aligned, with its padding.
   ConstView addend{};
   bool fast_accumulation = false;
+  float scale = 1.0F;
 };
 
-// out = a b^T + bias + addend, for any extents and any `out`.
+// out = scale * a b^T + bias + addend, for any extents and any `out`.
 void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& epilogue, const Matrix& out);
+
+// An operand in high precision, which may be stored as its transpose.
+struct PlainOperand {
+  ConstView data{};
+  bool transposed = false;
+};
+
+// The same, with no empty extent. Every matrix is aligned and has the dtype of `out`.
+void multiply(Pass& pass, const PlainOperand& a, const PlainOperand& b, const Epilogue& epilogue,
+              const View& out);
 
 // Whether a GEMM in any format can write straight into it.
 bool suits_any_gemm(const Matrix& out);

@@ -28,8 +28,8 @@ Pass::Pass(const Plan& plan, const ChainBackward& args, bool is_backward, const 
       args_(args),
       is_backward_(is_backward),
       context_(context),
-      tokens_(leading_matrix(args, is_backward).rows),
-      device_(leading_matrix(args, is_backward).device),
+      tokens_(leading_matrix(plan, args, is_backward).rows),
+      device_(leading_matrix(plan, args, is_backward).device),
       scratch_(scratch_start(context)),
       scales_(take(kRoles * plan.weight_cache_bytes.size() * sizeof(numerics::TensorScale))) {
   if (context == nullptr) return;
@@ -59,9 +59,9 @@ numerics::TensorScale* Pass::scales(std::size_t linear) const {
   return reinterpret_cast<numerics::TensorScale*>(scales_.get()) + kRoles * linear;
 }
 
-void Pass::add(const Terms& terms, const View& out, const float* noop) {
+void Pass::add(const Terms& terms, const View& out, const float* noop, Factor factor) {
   if (out.rows == 0 || out.cols == 0) return;
-  launch([&](const Context& context) { chain_engine_->add(terms, out, context); }, 0, noop);
+  launch([&](const Context& context) { chain_engine_->add(terms, factor, out, context); }, 0, noop);
 }
 
 void Pass::copy(const ConstView& from, const View& to, const float* noop) {

@@ -88,7 +88,8 @@ class Pass {
   [[nodiscard]] const Engine& engine() const { return *engine_; }
   [[nodiscard]] const ChainEngine& chain_engine() const { return *chain_engine_; }
 
-  void add(const Terms& terms, const View& out, const float* noop = nullptr);
+  void add(const Terms& terms, const View& out, const float* noop = nullptr, Factor factor = {});
+  void scale(const ConstView& from, Factor factor, const View& to) { add({from}, to, nullptr, factor); }
   // Between any high-precision dtypes.
   void copy(const ConstView& from, const View& to, const float* noop = nullptr);
 
@@ -112,8 +113,9 @@ inline Matrix read_only(const ConstView& x) {
 }
 
 // The matrix that gives a call its token count and its device.
-inline const ConstView& leading_matrix(const ChainBackward& args, bool is_backward) {
-  return is_backward ? args.output_grads[0] : args.forward.inputs[0];
+inline const ConstView& leading_matrix(const Plan& plan, const ChainBackward& args, bool is_backward) {
+  if (!is_backward) return args.forward.inputs[0];
+  return plan.labels ? args.forward.inputs[*plan.labels] : args.output_grads[0];
 }
 
 }  // namespace fuse8::chain

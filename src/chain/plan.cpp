@@ -29,10 +29,11 @@ Planner::Planner(Plan& whole, std::int64_t width) : plan(whole) {
 
 void Planner::add_step(const Step& step) {
   prefix_ = text("step {}'s ", ++step_);
+  if (result_) refuse("place is after a rotation or a loss, but those must come last");
   step_has_grad_ = false;
   replayable = std::exchange(replays, nullptr);
   plan.steps.push_back(std::visit([&](const auto& one) { return plan_step(one, *this); }, step));
-  value = {value.cols, plan.options.dtype, value.has_grad || step_has_grad_, false};
+  value = {value.cols, plan.options.dtype, reaches_step(), false};
 }
 
 void Planner::finish() {
@@ -43,7 +44,9 @@ void Planner::finish() {
       refuse("frozen has {}, but the inputs are 0 to {}", place, plan.inputs.size() - 1);
     }
   }
-  plan.outputs[0] = {"the output", ChainTensor::kTokens, value.cols, value.dtype, value.has_grad};
+  plan.outputs[0] =
+      result_.value_or(ChainTensor{"the output", ChainTensor::kTokens, value.cols, value.dtype});
+  plan.outputs[0].has_grad = value.has_grad;
   for (const ChainTensor& input : plan.inputs)
     plan.input_grad_names.push_back("the gradient of " + input.name);
   for (const ChainTensor& out : plan.outputs) plan.output_grad_names.push_back("the gradient of " + out.name);
@@ -59,7 +62,8 @@ std::size_t Planner::add_input(ChainTensor tensor, std::optional<std::size_t> sa
   const ChainOptions& options = plan.options;
   tensor.name = prefix_ + tensor.name;
   tensor.step = step_;
-  tensor.has_grad = options.training && std::ranges::count(options.frozen, static_cast<int>(place)) == 0;
+  tensor.has_grad = !tensor.read_by_backward && options.training &&
+                    std::ranges::count(options.frozen, static_cast<int>(place)) == 0;
   step_has_grad_ = step_has_grad_ || tensor.has_grad;
   plan.inputs.push_back(std::move(tensor));
   plan.dtype_leaders.push_back(same_dtype_as.value_or(place));
@@ -75,10 +79,18 @@ std::size_t Planner::add_parameter(const std::string& name, std::int64_t rows, s
   return add_input({name, rows, cols}, same_dtype_as);
 }
 
-std::size_t Planner::add_output(const char* name, DType dtype) {
-  plan.outputs.push_back({prefix_ + name, ChainTensor::kTokens, value.cols, dtype,
-                          value.has_grad || step_has_grad_, false, step_});
+std::size_t Planner::add_constant(ChainTensor tensor, std::optional<std::size_t> same_dtype_as) {
+  tensor.read_by_backward = true;
+  return add_input(std::move(tensor), same_dtype_as);
+}
+
+std::size_t Planner::add_output(const char* name, std::int64_t cols, DType dtype) {
+  plan.outputs.push_back({prefix_ + name, ChainTensor::kTokens, cols, dtype, reaches_step(), false, step_});
   return plan.outputs.size() - 1;
+}
+
+void Planner::end_with(std::int64_t rows, std::int64_t cols, DType dtype) {
+  result_ = {"the output", rows, cols, dtype};
 }
 
 Saved Planner::save_fixed(std::size_t bytes) {

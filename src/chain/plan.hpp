@@ -9,6 +9,7 @@
 #include "core/fail.hpp"
 #include "fuse8/chain.hpp"
 #include "numerics/guesses.hpp"
+#include "ops/checker.hpp"
 
 namespace fuse8::chain {
 
@@ -54,6 +55,9 @@ class PlannedStep {
  public:
   virtual ~PlannedStep() = default;
 
+  // What a call's arguments must meet beyond their shapes and dtypes.
+  virtual void check(const ops::Checker& /*check*/, const ChainForward& /*args*/,
+                     std::int64_t /*tokens*/) const {}
   // The scales that the pass must open for it, all in one launch.
   virtual void list_scales(Pass& /*pass*/, std::vector<numerics::Opening>& /*openings*/) const {}
   [[nodiscard]] virtual ValuePtr forward(Pass& pass, ValuePtr input) const = 0;
@@ -72,6 +76,10 @@ struct Plan {
   // For each input, the one whose dtype it must share: itself, if there is no other.
   std::vector<std::size_t> dtype_leaders;
   std::vector<std::size_t> weight_cache_bytes;  // For each linear step.
+  // The input that tells backward the token count, where the result has just one row.
+  std::optional<std::size_t> labels;
+  bool has_gemms = false;
+  bool overwrites_input = false;  // The first input's gradient may take its place.
   std::size_t saved_fixed = 0;
   std::size_t saved_per_chunk = 0;
 };
@@ -95,7 +103,15 @@ class Planner {
   std::size_t add_matrix(const char* name, DType dtype);
   std::size_t add_parameter(const std::string& name, std::int64_t rows, std::int64_t cols,
                             std::optional<std::size_t> same_dtype_as = {});
-  std::size_t add_output(const char* name, DType dtype);
+  // An input that never has a gradient, and that backward reads.
+  std::size_t add_constant(ChainTensor tensor, std::optional<std::size_t> same_dtype_as = {});
+  std::size_t add_output(const char* name, std::int64_t cols, DType dtype);
+  // Makes this step the last, with a result of its own kind.
+  void end_with(std::int64_t rows, std::int64_t cols, DType dtype);
+  // For the checks that a step shares with an operation.
+  [[nodiscard]] ops::Checker checker() const { return {plan.options.name.c_str(), ops::Mode::Query}; }
+  // Whether backward comes to this step, once it has declared its inputs.
+  [[nodiscard]] bool reaches_step() const { return value.has_grad || step_has_grad_; }
   [[nodiscard]] bool has_grad(std::size_t input) const { return plan.inputs[input].has_grad; }
   void read_in_backward(std::size_t input) { plan.inputs[input].read_by_backward = true; }
 
@@ -116,6 +132,7 @@ class Planner {
   int step_ = -1;
   std::string prefix_;
   bool step_has_grad_ = false;
+  std::optional<ChainTensor> result_;
 };
 
 // One for each alternative of `Step`, in steps/.
@@ -123,5 +140,8 @@ std::unique_ptr<PlannedStep> plan_step(const step::Norm& step, Planner& planner)
 std::unique_ptr<PlannedStep> plan_step(const step::Linear& step, Planner& planner);
 std::unique_ptr<PlannedStep> plan_step(const step::Activation& step, Planner& planner);
 std::unique_ptr<PlannedStep> plan_step(const step::Add& step, Planner& planner);
+std::unique_ptr<PlannedStep> plan_step(const step::Rotate& step, Planner& planner);
+std::unique_ptr<PlannedStep> plan_step(const step::Loss& step, Planner& planner);
+std::unique_ptr<PlannedStep> plan_step(const step::LinearLoss& step, Planner& planner);
 
 }  // namespace fuse8::chain

@@ -28,14 +28,14 @@ class SourceValue final : public Castable {
   Matrix second_;
 };
 
-class Sum final : public Value {
+class Deferred final : public Value {
  public:
-  Sum(Matrix a, Matrix b) : Value(a.view.rows, a.view.cols), a_(std::move(a)), b_(std::move(b)) {}
-  void store(Pass& pass, const Matrix& out) override { pass.add({a_.view, b_.view}, out.view); }
+  Deferred(std::int64_t row_count, std::int64_t col_count, std::function<void(Pass&, const Matrix&)> work)
+      : Value(row_count, col_count), work_(std::move(work)) {}
+  void store(Pass& pass, const Matrix& out) override { work_(pass, out); }
 
  private:
-  Matrix a_;
-  Matrix b_;
+  std::function<void(Pass&, const Matrix&)> work_;
 };
 
 }  // namespace
@@ -59,10 +59,18 @@ ValuePtr value_of(Matrix matrix) {
   return value_of(values, std::move(matrix));
 }
 
-ValuePtr sum_of(Pass& pass, ValuePtr value, Matrix addend, DType dtype) {
+ValuePtr deferred(std::int64_t rows, std::int64_t cols, std::function<void(Pass&, const Matrix&)> store) {
+  return std::make_unique<Deferred>(rows, cols, std::move(store));
+}
+
+ValuePtr sum_of(Pass& pass, ValuePtr value, const Matrix& addend, DType dtype) {
   if (value->absorb(addend)) return value;
-  Matrix stored = value->place() != nullptr ? *value->place() : in_memory(pass, std::move(value), dtype);
-  return std::make_unique<Sum>(std::move(stored), std::move(addend));
+  if (ValuePtr sum = value->plus(addend)) return sum;
+  const Matrix stored =
+      value->place() != nullptr ? *value->place() : in_memory(pass, std::move(value), dtype);
+  return deferred(addend.view.rows, addend.view.cols, [stored, addend](Pass& later, const Matrix& out) {
+    later.add({stored.view, addend.view}, out.view);
+  });
 }
 
 Matrix in_memory(Pass& pass, ValuePtr value, DType dtype) {

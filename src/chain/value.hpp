@@ -1,6 +1,8 @@
 // What one step hands to the next: a matrix that need not exist yet. It owns the memory that it reads.
 #pragma once
 
+#include <functional>
+
 #include "chain/pass.hpp"
 
 namespace fuse8::chain {
@@ -16,6 +18,8 @@ class Value {
   [[nodiscard]] virtual const Matrix* place() const { return nullptr; }
   // Becomes the sum with `addend`, if its kernel can add that for nothing.
   virtual bool absorb(const Matrix& /*addend*/) { return false; }
+  // Or gives that sum as a value of another kind; null if it cannot.
+  [[nodiscard]] virtual ValuePtr plus(const Matrix& /*addend*/) const { return nullptr; }
 
   const std::int64_t rows;
   const std::int64_t cols;
@@ -42,7 +46,9 @@ void emit_source(Pass& pass, const Source& source, const Output& out, const Emis
 // The source's values. It reads from up to two matrices.
 ValuePtr value_of(const Source& source, Matrix first = {}, Matrix second = {});
 ValuePtr value_of(Matrix matrix);
-ValuePtr sum_of(Pass& pass, ValuePtr value, Matrix addend, DType dtype);
+// A value that only `store` can compute.
+ValuePtr deferred(std::int64_t rows, std::int64_t cols, std::function<void(Pass&, const Matrix&)> store);
+ValuePtr sum_of(Pass& pass, ValuePtr value, const Matrix& addend, DType dtype);
 
 // These compute the value, unless it is already so.
 Matrix in_memory(Pass& pass, ValuePtr value, DType dtype);

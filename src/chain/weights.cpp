@@ -32,11 +32,15 @@ Operand Weights::cached(char* cache, bool columnwise) const {
   return OperandShape(format_, cols, rows).at(cache + kHeaderBytes + rowwise.bytes(), device, scale);
 }
 
-void Weights::refresh(Pass& pass, const ScaleSearch& search, char* cache) {
+void Weights::refresh(Pass& pass, const ScaleSearch& search, char* cache, std::uint64_t* fingerprint) {
   auto* const header = reinterpret_cast<numerics::CacheHeader*>(cache);
   const Device device = pass.device();
   pass.launch(
       [&](const Context& context) {
+        if (pass.is_backward()) {
+          return pass.chain_engine().check_cache({header, nullptr, fingerprint, search.scale}, device,
+                                                 context);
+        }
         auto* const sum = static_cast<std::uint64_t*>(context.workspace.data);
         fill_bytes(sum, 0, sizeof *sum, device, context);
         // The same bytes in another dtype are other weights.
@@ -45,13 +49,14 @@ void Weights::refresh(Pass& pass, const ScaleSearch& search, char* cache) {
           if (part.rows * part.cols > 0) pass.chain_engine().fingerprint(part, place, sum, context);
           place += part.rows * part.cols * size_of(part.dtype);
         }
-        pass.chain_engine().check_cache({header, sum, search.scale, search.rule.slack != 0.0F}, device,
-                                        context);
+        pass.chain_engine().check_cache({header, sum, fingerprint, search.scale, search.rule.slack != 0.0F},
+                                        device, context);
       },
       sizeof(std::uint64_t));
   ScaleSearch in_cache = search;
   in_cache.scale = &header->scale;
   cast(pass, *this, in_cache, cached(cache, false), cached(cache, true), {.noop = &header->skip});
+  if (pass.is_backward()) return;
   constexpr std::int64_t kFloats = sizeof(numerics::TensorScale) / sizeof(float);
   pass.add({as_floats(&header->scale, 1, kFloats, device)}, as_floats(search.scale, 1, kFloats, device));
 }

@@ -17,7 +17,8 @@ class Weights final : public Castable {
   // A fresh cast. `columnwise` gives the operand that stands for the transpose.
   Operand cast_afresh(Pass& pass, const ScaleSearch& search, bool columnwise);
   // Brings both directions in the cache up to date, and leaves their scale where `search` works.
-  void refresh(Pass& pass, const ScaleSearch& search, char* cache);
+  // `fingerprint` goes from forward to backward.
+  void refresh(Pass& pass, const ScaleSearch& search, char* cache, std::uint64_t* fingerprint);
   [[nodiscard]] Operand cached(char* cache, bool columnwise) const;
 
   void emit(Pass& pass, const Output& out, const Emission& emission) override;

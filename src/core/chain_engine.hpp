@@ -11,10 +11,11 @@
 
 namespace fuse8 {
 
-// out = a b^T + bias + addend, with no empty extent. Everything is aligned to 16 bytes, the depth is a
-// multiple of 16, and the optional terms have the dtype of `out`.
+// out = scale * a b^T + bias + addend, with no empty extent. Everything is aligned to 16 bytes, and the
+// optional terms have the dtype of `out`.
 //
-// Every back end takes F32 operands with no scales and no terms. CUDA also takes FP8 ones.
+// Every back end takes F32 operands with no terms and a depth that is a multiple of 16. CUDA also takes FP8
+// ones of such a depth, and high-precision ones of any depth, which may be stored transposed.
 struct Gemm {
   Quantized a{};
   Quantized b{};
@@ -22,12 +23,21 @@ struct Gemm {
   ConstView bias{};
   ConstView addend{};
   bool fast_accumulation = false;
+  float scale = 1.0F;
+  bool a_transposed = false;
+  bool b_transposed = false;
 };
 
 inline constexpr std::size_t kGemmWorkspaceBytes = std::size_t{32} << 20U;
 
 // Matrices of any high-precision dtypes. Those that are left out count as 0, and stride 0 repeats a row.
 using Terms = std::array<ConstView, 3>;
+
+// What multiplies a sum: a number, and one on the device if that is not null.
+struct Factor {
+  float known = 1.0F;
+  const float* stored = nullptr;
+};
 
 // The floats of each device that `spare_floats` gives.
 inline constexpr std::size_t kSpareFloats = std::size_t{1} << 16U;
@@ -41,7 +51,7 @@ class ChainEngine {
   // On CUDA it needs `kGemmWorkspaceBytes` of workspace, aligned to 256.
   virtual void gemm(const Gemm& args, const Context& context) const = 0;
   // Sums in FP32, and honours the noop flag. `out` may be one of the terms. With no terms it may be FP8.
-  virtual void add(const Terms& terms, const View& out, const Context& context) const = 0;
+  virtual void add(const Terms& terms, Factor factor, const View& out, const Context& context) const = 0;
 
   virtual void open_scales(std::span<const numerics::Opening> openings, Device device,
                            const Context& context) const = 0;

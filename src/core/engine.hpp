@@ -8,9 +8,11 @@
 #include <memory>
 #include <span>
 
+#include "fuse8/loss.hpp"
 #include "fuse8/norm.hpp"
 #include "fuse8/quantize.hpp"
 #include "fuse8/recipe.hpp"
+#include "fuse8/rotary.hpp"
 #include "fuse8/transpose.hpp"
 #include "numerics/guesses.hpp"
 
@@ -27,6 +29,14 @@ class NormPlan {
 struct Doubt {
   bool unlikely = false;
   numerics::GuessCheck check{};
+};
+
+// What a reduction makes of the rows. Each of its results is optional.
+struct LossTotals {
+  ConstView labels{};
+  const float* losses = nullptr;  // One for each label.
+  float* loss = nullptr;
+  float* count = nullptr;  // Of the rows that are not ignored.
 };
 
 class Engine {
@@ -56,6 +66,24 @@ class Engine {
                     const Context& context) const = 0;
   virtual void norm(const NormPlan& plan, const NormBackward& args, const NormOptions& options,
                     const Context& context) const = 0;
+  // Stores the sum of a high-precision z and `addend`, if one kernel can. Otherwise it does nothing.
+  [[nodiscard]] virtual bool norm_and_add(const NormPlan& /*plan*/, const NormForward& /*args*/,
+                                          const ConstView& /*addend*/, const NormOptions& /*options*/,
+                                          const Context& /*context*/) const {
+    return false;
+  }
+
+  virtual void rotary(const RotaryForward& args, const Context& context) const = 0;
+  virtual void qk_norm_backward(const QkNormBackward& args, const Context& context) const = 0;
+
+  // Only `total_loss` heeds the reduction: the others have a `loss` or `dloss` for each row. A `dloss` that
+  // is left out is 1, and it is divided by `*count` if that is given. There is at least one row.
+  virtual void row_losses(const LossForward& args, const LossOptions& options,
+                          const Context& context) const = 0;
+  virtual void total_loss(const LossTotals& args, const LossOptions& options,
+                          const Context& context) const = 0;
+  virtual void loss_gradient(const LossBackward& args, const float* count, const LossOptions& options,
+                             const Context& context) const = 0;
 };
 
 }  // namespace fuse8

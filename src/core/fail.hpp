@@ -16,7 +16,7 @@ template <class E = ArgumentError, class... Args>
 }
 
 inline std::string name_of(DType dtype) {
-  constexpr const char* kNames[] = {"F32", "F16", "BF16", "E4M3", "E5M2", "Byte"};
+  constexpr const char* kNames[] = {"F32", "F16", "BF16", "E4M3", "E5M2", "Byte", "I64"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < std::size(kNames) ? kNames[index] : "unknown dtype " + std::to_string(index);
 }

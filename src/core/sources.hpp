@@ -10,7 +10,7 @@
 
 namespace fuse8 {
 
-// The matrix that gives a source its shape, dtype and device.
+// The matrix that gives a source its rows, dtype and device.
 inline const ConstView& leading_view(const Source& source) {
   return std::visit(
       [](const auto& s) -> const ConstView& {
@@ -18,6 +18,8 @@ inline const ConstView& leading_view(const Source& source) {
           return s.x;
         } else if constexpr (requires { s.a; }) {
           return s.a;
+        } else if constexpr (requires { s.dq; }) {
+          return s.dq;
         } else {
           return s.data;
         }
@@ -27,6 +29,7 @@ inline const ConstView& leading_view(const Source& source) {
 
 inline numerics::Extent extent_of(const Source& source) {
   const ConstView& view = leading_view(source);
+  if (const auto* packed = std::get_if<RotaryGrad>(&source)) return {view.rows, packed->heads.cols()};
   return {view.rows, std::holds_alternative<GatedGrad>(source) ? 2 * view.cols : view.cols};
 }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "fuse8/context.hpp"
+#include "fuse8/heads.hpp"
 #include "numerics/scale_layout.hpp"
 
 namespace fuse8 {
@@ -52,6 +53,22 @@ constexpr std::int64_t max_backward_shares(std::int64_t rows, int sm_budget) {
 }
 constexpr std::size_t norm_backward_workspace_bytes(std::int64_t rows, std::int64_t cols, int sm_budget) {
   return partials_bytes(2 * max_backward_shares(rows, sm_budget), cols);
+}
+
+// The backward pass of the norms of q and k splits the rows into this many shares, enough for 2^16 threads
+// with 16 elements each. Every share has a row of partial sums for each head.
+constexpr std::int64_t qk_norm_shares(const Heads& heads, std::int64_t rows) {
+  return std::min(rows,
+                  std::max<std::int64_t>((std::int64_t{1} << 20) / (heads.q_cols() + heads.k_cols()), 1));
+}
+constexpr std::size_t qk_norm_workspace_bytes(const Heads& heads, std::int64_t rows) {
+  return partials_bytes(qk_norm_shares(heads, rows) * heads.groups * (heads.queries + heads.keys),
+                        heads.size);
+}
+
+// Each row's loss, or the count of the rows that are not ignored.
+constexpr std::size_t loss_workspace_bytes(std::int64_t rows) {
+  return static_cast<std::size_t>(rows + 1) * sizeof(float) + kWorkspaceAlignment;
 }
 
 }  // namespace fuse8

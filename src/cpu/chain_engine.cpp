@@ -31,10 +31,12 @@ class CpuChainEngine final : public ChainEngine {
                    kernels().gemm(rows_from(args.a.data, top), rows_from(args.b.data, left), depth,
                                   &float_at(out, top, left), out.row_stride);
                  });
+    if (args.scale != 1.0F) add({out}, {args.scale}, out, {});
   }
 
-  void add(const Terms& terms, const View& out, const Context& context) const override {
+  void add(const Terms& terms, Factor factor, const View& out, const Context& context) const override {
     if (!runs(context)) return;
+    const float scale = factor.known * (factor.stored != nullptr ? *factor.stored : 1.0F);
     parallel_for(out.rows, out.rows * out.cols, [&](Index row) {
       for_each_run(out.cols, [&](Index col, Index count) {
         alignas(64) float sum[kLongestRun];
@@ -45,6 +47,7 @@ class CpuChainEngine final : public ChainEngine {
           load_run(term, row, col, count, values);
           kernels().add(sum, values, count);
         }
+        if (scale != 1.0F) kernels().multiply_all(sum, scale, count);
         store_run(out, row, col, count, sum);
       });
     });

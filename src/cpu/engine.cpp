@@ -69,6 +69,28 @@ class CpuEngine final : public Engine {
             const Context& context) const override {
     if (runs(context)) run_norm_backward(args, options, context);
   }
+
+  void rotary(const RotaryForward& args, const Context& context) const override {
+    if (runs(context)) run_rotary(args);
+  }
+
+  void qk_norm_backward(const QkNormBackward& args, const Context& context) const override {
+    if (runs(context)) run_qk_norm_backward(args, context.workspace);
+  }
+
+  void row_losses(const LossForward& args, const LossOptions& options,
+                  const Context& context) const override {
+    if (runs(context)) run_row_losses(args, options);
+  }
+
+  void total_loss(const LossTotals& args, const LossOptions& options, const Context& context) const override {
+    if (runs(context)) run_total_loss(args, options);
+  }
+
+  void loss_gradient(const LossBackward& args, const float* count, const LossOptions& options,
+                     const Context& context) const override {
+    if (runs(context)) run_loss_gradient(args, count, options);
+  }
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "core/workspace.hpp"
 #include "fuse8/source.hpp"
+#include "numerics/loss.hpp"
 
 namespace fuse8::cpu {
 
@@ -75,6 +76,12 @@ struct Kernels {
   // Replaces x by dx.
   void (*input_grad)(float* x, const float* dz, const float* gamma, RowStatistics row, float mean_d,
                      float mean_dy, Index count, const Upcoming& upcoming);
+
+  // Replaces the logits by what the softmax sees of them.
+  numerics::SoftmaxSums (*softmax_sums)(const LossOptions& options, float* logits, Index count);
+  // Replaces them by their gradients. `label` counts from the run's start.
+  void (*logit_grad)(const LossOptions& options, const numerics::RowGradient& row, Index label, float* logits,
+                     Index count);
 
   // out = a b^T, for a patch of the result.
   void (*gemm)(FloatRows a, FloatRows b, Index depth, float* out, Index out_stride);

@@ -21,4 +21,11 @@ void run_delayed_update(const DelayedUpdate& args, float target);
 void run_norm_forward(const NormForward& args, const NormOptions& options);
 void run_norm_backward(const NormBackward& args, const NormOptions& options, const Context& context);
 
+void run_rotary(const RotaryForward& args);
+void run_qk_norm_backward(const QkNormBackward& args, const Workspace& workspace);
+
+void run_row_losses(const LossForward& args, const LossOptions& options);
+void run_total_loss(const LossTotals& args, const LossOptions& options);
+void run_loss_gradient(const LossBackward& args, const float* count, const LossOptions& options);
+
 }  // namespace fuse8::cpu

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <variant>
 
+#include "numerics/activations.hpp"
 #include "numerics/scale_layout.hpp"
 #include "numerics/scales.hpp"
 
@@ -16,16 +17,19 @@ struct Product {
   ActivationKernel function;
   Activation f;
   const ConstView* x;
-  const ConstView* factor = nullptr;
-  const ConstView* second_factor = nullptr;
+  const ConstView* grad = nullptr;
+  const ConstView* b = nullptr;
+  // What an activation that clamps `b` takes in its place.
+  float (*of_b)(float) = numerics::ClampedSwish::factor;
 
   void evaluate(Index row, Index col, Index count, float* values) const {
     load_run(*x, row, col, count, values);
     function(f, values, count);
     alignas(64) float factors[kLongestRun];
-    for (const ConstView* view : {factor, second_factor}) {
-      if (view == nullptr) break;
+    for (const ConstView* view : {grad, b}) {
+      if (view == nullptr) continue;
       load_run(*view, row, col, count, factors);
+      if (view == b && numerics::clamps_factor(f)) std::transform(factors, factors + count, factors, of_b);
       kernels().multiply(values, factors, count);
     }
   }
@@ -48,13 +52,15 @@ void fill(const ActivationGrad& s, const Tile& tile) {
 }
 
 void fill(const Gated& s, const Tile& tile) {
-  fill(Product{kernels().activation_value, s.f, &s.a, &s.b}, tile);
+  fill(Product{kernels().activation_value, s.f, &s.a, nullptr, &s.b}, tile);
 }
 
 // A tile may straddle the two halves.
 void fill(const GatedGrad& s, const Tile& tile) {
   const Product grad_a{kernels().activation_slope, s.f, &s.a, &s.grad, &s.b};
-  const Product grad_b{kernels().activation_value, s.f, &s.a, &s.grad};
+  const Product grad_b{
+      kernels().activation_value,          s.f, &s.a, &s.grad, numerics::clamps_factor(s.f) ? &s.b : nullptr,
+      numerics::ClampedSwish::factor_slope};
   const Index half = s.a.cols;
   const Index left = std::clamp<Index>(half - tile.col, 0, tile.cols);
   const Index right = tile.cols - left;

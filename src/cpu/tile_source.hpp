@@ -8,4 +8,7 @@ namespace fuse8::cpu {
 
 void fill_tile(const Source& source, const Tile& tile);
 
+// That of one source, which lies beside its forward pass.
+void fill(const RotaryGrad& s, const Tile& tile);
+
 }  // namespace fuse8::cpu

@@ -59,7 +59,8 @@ class Prepared {
     cublasLtMatmulDesc_t operation = nullptr;
     check(library().create_operation(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "a GEMM's description");
     operation_.reset(operation);
-    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, args.b_transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, args.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, std::int32_t{context.sm_budget});
     if (args.fast_accumulation) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
     if (args.bias.present()) set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
@@ -73,12 +74,11 @@ class Prepared {
 
   void run(const Gemm& args, const Context& context) const {
     set_addresses(args);
-    const float alpha = 1.0F;
     const float beta = args.addend.present() ? 1.0F : 0.0F;
     const void* const c = args.addend.present() ? args.addend.data : args.out.data;
-    check(library().multiply(handle_, operation_.get(), &alpha, args.b.data.data, a_.get(), args.a.data.data,
-                             b_.get(), &beta, c, c_.get(), args.out.data, d_.get(), &choice_.algo,
-                             context.workspace.data, context.workspace.bytes,
+    check(library().multiply(handle_, operation_.get(), &args.scale, args.b.data.data, a_.get(),
+                             args.a.data.data, b_.get(), &beta, c, c_.get(), args.out.data, d_.get(),
+                             &choice_.algo, context.workspace.data, context.workspace.bytes,
                              static_cast<cudaStream_t>(context.stream)),
           "a GEMM");
   }
@@ -127,7 +127,7 @@ class Prepared {
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 
-using Key = std::array<std::int64_t, 17>;
+using Key = std::array<std::int64_t, 20>;
 
 Key key_of(const Gemm& args, const Context& context) {
   const auto code = [](auto value) { return static_cast<std::int64_t>(value); };
@@ -135,6 +135,9 @@ Key key_of(const Gemm& args, const Context& context) {
   return {a.rows,
           b.rows,
           a.cols,
+          b.cols,
+          code(args.a_transposed),
+          code(args.b_transposed),
           a.row_stride,
           b.row_stride,
           args.out.row_stride,

@@ -24,10 +24,13 @@ class CudaChainEngine final : public ChainEngine {
     cublaslt::gemm(args, context);
   }
 
-  void add(const Terms& terms, const View& out, const Context& context) const override {
+  void add(const Terms& terms, Factor factor, const View& out, const Context& context) const override {
     const Queue queue(out.device, context);
-    queue.launch(add_kernel(), piece_shape(queue, out.rows, out.cols),
-                 {{terms[0], terms[1], terms[2]}, out, context.noop});
+    const bool in_vectors = !is_fp8(out.dtype) && all_aligned(out, terms[0], terms[1], terms[2]);
+    const Shape shape =
+        in_vectors ? Shape{numerics::ceil_div(out.rows * out.cols / kVec, kPieceThreads), kPieceThreads}
+                   : piece_shape(queue, out.rows, out.cols);
+    queue.launch(add_kernel(in_vectors), shape, {{terms[0], terms[1], terms[2]}, factor, out, context.noop});
   }
 
   void open_scales(std::span<const numerics::Opening> openings, Device device,

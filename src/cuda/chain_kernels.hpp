@@ -20,6 +20,7 @@ inline constexpr int kPiece = kPieceThreads * kPerThread;
 
 struct AddParams {
   ConstView terms[std::tuple_size_v<Terms>];
+  Factor factor;
   View out;
   const float* noop;
 };
@@ -35,7 +36,8 @@ struct FingerprintParams {
 
 Kernel<OpenParams> open_scales_kernel();
 Kernel<numerics::CacheCheck> check_cache_kernel();
-Kernel<AddParams> add_kernel();
+// With `aligned`, a thread takes one vector in place of a few elements.
+Kernel<AddParams> add_kernel(bool aligned);
 // Words of 8 bytes, or else of 2.
 Kernel<FingerprintParams> fingerprint_kernel(bool wide);
 const void* spare_floats_symbol();

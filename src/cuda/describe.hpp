@@ -89,6 +89,22 @@ inline Weights to_weights(const ConstView& gamma, const ConstView& beta, GammaMo
   return {to_in(gamma), to_in(beta), gamma.dtype, mode};
 }
 
+inline Turning to_turning(const Heads& heads, const Rotation& rotation) {
+  return {heads,
+          Divisor(static_cast<std::uint32_t>(heads.size)),
+          numerics::pairs_of(rotation),
+          to_in(rotation.cos),
+          to_in(rotation.sin),
+          rotation.cos.dtype,
+          Divisor(static_cast<std::uint32_t>(std::max<std::int64_t>(rotation.cos.rows, 1)))};
+}
+
+// Whether each vector of a head turns as a whole, or not at all.
+inline bool aligned(const Heads& heads, const Rotation& rotation) {
+  return heads.size % kVec == 0 && rotation.width % (2 * kVec) == 0 &&
+         all_aligned(rotation.cos, rotation.sin);
+}
+
 // Overlapping tiles read their shared rows twice, so nothing may be written in place: only FP8 from wider
 // elements is sure not to be. Unaligned kernels have no instructions to spare for it.
 inline int tile_step(const Output& out, DType input, bool is_aligned) {

@@ -29,6 +29,16 @@ class CudaEngine final : public Engine {
             const Context& context) const override;
   void norm(const NormPlan& plan, const NormBackward& args, const NormOptions& options,
             const Context& context) const override;
+  [[nodiscard]] bool norm_and_add(const NormPlan& plan, const NormForward& args, const ConstView& addend,
+                                  const NormOptions& options, const Context& context) const override;
+
+  void rotary(const RotaryForward& args, const Context& context) const override;
+  void qk_norm_backward(const QkNormBackward& args, const Context& context) const override;
+
+  void row_losses(const LossForward& args, const LossOptions& options, const Context& context) const override;
+  void total_loss(const LossTotals& args, const LossOptions& options, const Context& context) const override;
+  void loss_gradient(const LossBackward& args, const float* count, const LossOptions& options,
+                     const Context& context) const override;
 };
 
 // Sums `rows` rows of partials into each plane's output. `params` lacks only its launch choices.

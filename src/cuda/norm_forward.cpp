@@ -70,19 +70,21 @@ ConstView normalized_input(const NormForward& args) {
   return args.sum.present() ? ConstView(args.sum) : args.x;
 }
 
-NormRowsParams to_rows(const NormForward& args, const NormOptions& options, Start start) {
+NormRowsParams to_rows(const NormForward& args, const NormOptions& options, Start start,
+                       const ConstView& addend = {}) {
   return {.stats = to_stats(args, options.epsilon),
           .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
           .format = norm_format(args),
           .target = to_target(args.z, {args.x.rows, args.x.cols}),
           .read_again = !has_data(args.z),
-          .start = start};
+          .start = start,
+          .addend = to_in(addend)};
 }
 
 void launch_rows(const Choice& choice, const tuning::RowLaunch& launch, const NormForward& args,
-                 const NormOptions& options, const Context& context) {
+                 const NormOptions& options, const Context& context, const ConstView& addend = {}) {
   const Queue queue(args.x.device, context);
-  if (choice.aligned && args.z.rowwise.present() && !args.sum.present() &&
+  if (choice.aligned && args.z.rowwise.present() && !args.sum.present() && !addend.present() &&
       tuning::few_rows(args.x.rows, args.x.cols, queue.card().sm_count)) {
     const auto threads = static_cast<int>(numerics::round_up(args.x.cols / kVec, 32));
     queue.launch(norm_few_rows_kernel(args.x.dtype), {args.x.rows, threads},
@@ -95,7 +97,8 @@ void launch_rows(const Choice& choice, const tuning::RowLaunch& launch, const No
   queue.launch(choice.rows_kernel, {blocks, lanes, shift_bytes(lanes * rows, choice.aligned), rows},
                to_rows(args, options,
                        queue.start({blocks, 1024 / (lanes * rows), block_rows * input_row_bytes(args),
-                                    tuning::kRowReach})));
+                                    tuning::kRowReach}),
+                       addend));
 }
 
 NormTilesParams to_tiles(const NormForward& args, const NormOptions& options, int step) {
@@ -179,6 +182,14 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   queue.launch(choice.tiles_kernel, {blocks, kTileThreads, shared_bytes}, params);
 }
 
+bool is_aligned(const NormForward& args) {
+  return all_aligned(args.x, args.gamma, args.beta, args.residual, args.sum) && aligned(args.z);
+}
+
+bool takes_rows(const Choice& choice, const NormForward& args) {
+  return choice.rows && args.x.rows <= std::numeric_limits<std::int32_t>::max();
+}
+
 }  // namespace
 
 std::unique_ptr<NormPlan> CudaEngine::plan(const NormForward& args, int sm_budget) const {
@@ -195,22 +206,20 @@ void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormO
     return;
   }
   const auto& forward = static_cast<const ForwardPlan&>(plan);
-  const bool is_aligned =
-      all_aligned(args.x, args.gamma, args.beta, args.residual, args.sum) && aligned(args.z);
-  const Choice& choice = is_aligned ? forward.aligned : forward.unaligned;
-  const bool by_rows = choice.rows && args.x.rows <= std::numeric_limits<std::int32_t>::max();
+  const Choice& choice = is_aligned(args) ? forward.aligned : forward.unaligned;
+  const bool by_rows = takes_rows(choice, args);
   if (by_rows && !args.z.columnwise.present() && sink_of(args.z) != SinkKind::Block) {
     launch_rows(choice, *choice.rows, args, options, context);
   } else if (fits_one_tile(args)) {
     launch_one_tile(choice, args, options, context);
-  } else if ((by_rows && (!is_aligned || args.x.rows * row_bytes(args) <= tuning::two_pass_bytes())) ||
-             fitting_slots(args, is_aligned, 1) < 1) {
+  } else if ((by_rows && (!choice.aligned || args.x.rows * row_bytes(args) <= tuning::two_pass_bytes())) ||
+             fitting_slots(args, choice.aligned, 1) < 1) {
     NormForward statistics = args;
     statistics.z = {};
     if (by_rows) {
       launch_rows(choice, *choice.rows, statistics, options, context);
     } else {
-      launch_lookahead(choose(statistics, is_aligned, context.sm_budget), statistics, options, context);
+      launch_lookahead(choose(statistics, choice.aligned, context.sm_budget), statistics, options, context);
     }
     quantize(
         Normalized{normalized_input(args), args.gamma, args.beta, args.mu, args.rsigma, options.gamma_mode},
@@ -218,6 +227,15 @@ void CudaEngine::norm(const NormPlan& plan, const NormForward& args, const NormO
   } else {
     launch_lookahead(choice, args, options, context);
   }
+}
+
+bool CudaEngine::norm_and_add(const NormPlan& plan, const NormForward& args, const ConstView& addend,
+                              const NormOptions& options, const Context& context) const {
+  const Choice& choice = static_cast<const ForwardPlan&>(plan).aligned;
+  const bool can = args.x.rows > 0 && takes_rows(choice, args) && is_aligned(args) && aligned(addend) &&
+                   addend.dtype == args.x.dtype;
+  if (can) launch_rows(choice, choice.rows.value(), args, options, context, addend);
+  return can;
 }
 
 }  // namespace fuse8::cuda

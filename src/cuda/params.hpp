@@ -8,6 +8,7 @@
 #include "fuse8/recipe.hpp"
 #include "fuse8/source.hpp"
 #include "numerics/guesses.hpp"
+#include "numerics/rotary.hpp"
 
 namespace fuse8::cuda {
 
@@ -65,6 +66,17 @@ struct Weights {
   GammaMode mode;
 };
 
+// Rotary embedding's heads and tables.
+struct Turning {
+  Heads heads;
+  Divisor head_size;
+  numerics::Pairs pairs;
+  In cos;
+  In sin;
+  DType dtype;
+  Divisor positions;
+};
+
 // ---- The tile engine
 
 inline constexpr int kTileThreads = 256;
@@ -108,9 +120,9 @@ struct alignas(8) RowStats {
 
 // Each source reads the fields that it knows.
 struct SourceParams {
-  In x;  // Or a gate's activated half.
-  In b;
-  In grad;
+  In x;     // Or a gate's activated half, or dq.
+  In b;     // Or dk.
+  In grad;  // Or dv.
   DType dtype;
   Activation f;
   bool streams;  // The input leaves L2 first once it is read.
@@ -120,6 +132,7 @@ struct SourceParams {
   const RowStats* published;
   ScaleMatrix scale_inv;
   numerics::ScaleLayout layout;
+  Turning turning;
 };
 
 struct TileParams {
@@ -202,6 +215,7 @@ struct NormRowsParams {
   SinkTarget target;
   bool read_again;  // By a second pass, so L2 should keep the sum.
   Start start;
+  In addend;  // Like x, and added to z.
 };
 
 // The bytes of shared memory that `cols` elements pass through. Unaligned ones need room for their shift.

@@ -44,6 +44,14 @@ bool describe(const Dequantized& s, SourceParams& out) {
   return aligned(s.data);
 }
 
+bool describe(const RotaryGrad& s, SourceParams& out) {
+  out.x = to_in(s.dq);
+  out.b = to_in(s.dk);
+  out.grad = to_in(s.dv);
+  out.turning = to_turning(s.heads, s.rotation);
+  return all_aligned(s.dq, s.dk, s.dv) && aligned(s.heads, s.rotation);
+}
+
 // Returns the number of rows of tiles.
 template <class SourceType>
 std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Output& out, float* partials) {
@@ -66,7 +74,9 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   const bool second_pass = out.scaling == Scaling::FromAmax || std::is_same_v<SourceType, Normalized>;
   inputs.streams = second_pass && has_data(out) && !grid.pair_halves && grid.step == kTile;
   const Variant variant{input.dtype, is_aligned, sink_of(out)};
-  const int matrices = 1 + (inputs.grad.data != nullptr ? 1 : 0) + (inputs.b.data != nullptr ? 1 : 0);
+  const int matrices = std::is_same_v<SourceType, RotaryGrad>
+                           ? 1
+                           : 1 + (inputs.grad.data != nullptr ? 1 : 0) + (inputs.b.data != nullptr ? 1 : 0);
   TileParams params{
       .source = inputs,
       .format = to_format(out, scale_cap_dtype(whole)),
@@ -88,7 +98,8 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
 // Calls `visit` with each matrix of a source whose value depends on nothing but the elements at its place.
 template <class SourceType, class Visit>
 bool visit_elementwise(SourceType& s, Visit&& visit) {
-  if constexpr (std::is_same_v<SourceType, Normalized> || std::is_same_v<SourceType, GatedGrad>) {
+  if constexpr (std::is_same_v<SourceType, Normalized> || std::is_same_v<SourceType, GatedGrad> ||
+                std::is_same_v<SourceType, RotaryGrad>) {
     return false;
   } else {
     if constexpr (requires { s.x; }) visit(s.x);

@@ -6,7 +6,7 @@
 
 namespace fuse8::numerics {
 
-inline constexpr Activation kLastActivation = Activation::Sigmoid;
+inline constexpr Activation kLastActivation = Activation::ClampedSwish;
 
 inline constexpr float kLog2e = 1.44269504089F;
 
@@ -50,6 +50,44 @@ struct Gelu {
   }
 };
 
+// x * CDF(x). The tail beyond |x| is exp(-x^2 / 2) times a polynomial in 1 / (1 + 0.3 |x|), fitted to a
+// relative error of 1.2e-7.
+struct ExactGelu {
+  [[nodiscard]] static FUSE8_INLINE float bell(float x) { return fast_exp2(x * x * (-0.5F * kLog2e)); }
+  [[nodiscard]] static FUSE8_INLINE float cdf(float x) {
+    const float t = fast_reciprocal(mad(0.3F, max_magnitude(0.0F, x), 1.0F));
+    float p = mad(0.036090598F, t, -0.15894115F);
+    p = mad(p, t, 0.20935933F);
+    p = mad(p, t, -0.056462176F);
+    p = mad(p, t, 0.13003911F);
+    p = mad(p, t, 0.099463060F);
+    p = mad(p, t, 0.12082664F);
+    const float tail = mad(p, t, 0.11962452F) * t * bell(x);
+    return x > 0.0F ? 1.0F - tail : tail;
+  }
+  [[nodiscard]] static FUSE8_INLINE float value(float x) { return x * cdf(x); }
+  [[nodiscard]] static FUSE8_INLINE float slope(float x) { return mad(x * bell(x), 0.39894228F, cdf(x)); }
+};
+
+// The comparisons keep NaN. Alone among the activations, it also changes the factor of its gated form.
+struct ClampedSwish {
+  static constexpr float kLimit = 7.0F;
+
+  [[nodiscard]] static FUSE8_INLINE float value(float x) {
+    return Swish{1.702F}.value(x > kLimit ? kLimit : x);
+  }
+  [[nodiscard]] static FUSE8_INLINE float slope(float x) {
+    const float unclamped = Swish{1.702F}.slope(x);
+    return x > kLimit ? 0.0F : unclamped;
+  }
+  [[nodiscard]] static FUSE8_INLINE float factor(float b) {
+    return (b > kLimit ? kLimit : b < -kLimit ? -kLimit : b) + 1.0F;
+  }
+  [[nodiscard]] static FUSE8_INLINE float factor_slope(float b) {
+    return max_magnitude(0.0F, b) > kLimit ? 0.0F : 1.0F;
+  }
+};
+
 struct Relu {
   bool keeps_nan;
 
@@ -77,6 +115,10 @@ constexpr Activation keeping_nan(Activation f) {
   return static_cast<Activation>(static_cast<unsigned>(f) | kKeepsNan);
 }
 
+constexpr bool clamps_factor(Activation marked) {
+  return keeping_nan(marked) == keeping_nan(Activation::ClampedSwish);
+}
+
 // Calls `body` with the activation's functor.
 template <class Body>
 FUSE8_INLINE void visit_activation(Activation marked, Body&& body) {
@@ -85,6 +127,10 @@ FUSE8_INLINE void visit_activation(Activation marked, Body&& body) {
     body(Swish{f == Activation::Silu ? 1.0F : 1.702F});
   } else if (f == Activation::Gelu) {
     body(Gelu{});
+  } else if (f == Activation::ExactGelu) {
+    body(ExactGelu{});
+  } else if (f == Activation::ClampedSwish) {
+    body(ClampedSwish{});
   } else if (f == Activation::Relu) {
     body(Relu{f != marked});
   } else if (f == Activation::SquaredRelu) {

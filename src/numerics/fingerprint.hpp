@@ -23,15 +23,24 @@ struct CacheHeader {
 
 struct CacheCheck {
   CacheHeader* header;
-  const std::uint64_t* fingerprint;
+  const std::uint64_t* fingerprint;  // Of the weights. Null in backward, which only wants its forward's.
+  std::uint64_t* saved;              // Where forward leaves that, if there is a backward.
   const TensorScale* opened;
   bool scale_counts;  // A delayed guess changes the result, so it is part of what the cache stands for.
 };
 
 FUSE8_INLINE void check_cache(const CacheCheck& check) {
+  CacheHeader& header = *check.header;
+  if (check.fingerprint == nullptr) {
+    // Another forward may have put other weights there. What replaces them has no fingerprint.
+    const bool holds = header.filled == 1.0F && header.fingerprint == *check.saved;
+    if (!holds) header = {*check.opened, 0, 0.0F, 0.0F};
+    header.skip = holds ? 1.0F : 0.0F;
+    return;
+  }
   const std::uint32_t guess = check.scale_counts ? to_bits(check.opened->guess) : 0;
   const std::uint64_t fingerprint = *check.fingerprint + fingerprint_term(guess, ~std::uint64_t{0});
-  CacheHeader& header = *check.header;
+  if (check.saved != nullptr) *check.saved = fingerprint;
   if (header.filled == 1.0F && header.fingerprint == fingerprint) {
     header.skip = 1.0F;
   } else {

@@ -9,18 +9,21 @@ class ChainChecker {
  public:
   ChainChecker(Checker& check, std::int64_t tokens) : check_(check), tokens_(tokens) {}
 
-  void input(const std::string& name, const ChainTensor& tensor, const ConstView& view) {
-    check_.input(name.c_str(), view, Types::HighPrecision, extent_of(tensor));
+  void input(const std::string& name, const ChainTensor& tensor, const ConstView& view,
+             bool in_place = false) {
+    check_.input(name.c_str(), view, tensor.dtype == DType::I64 ? Types::I64 : Types::HighPrecision,
+                 extent_of(tensor, view), in_place ? 1 : 0);
     check_dtype(name, tensor, view.dtype);
   }
 
-  void output(const std::string& name, const ChainTensor& tensor, const View& view) {
-    check_.output(name.c_str(), view, Types::HighPrecision, extent_of(tensor));
+  void output(const std::string& name, const ChainTensor& tensor, const View& view, bool in_place = false) {
+    check_.output(name.c_str(), view, Types::HighPrecision, extent_of(tensor, view), in_place ? 1 : 0);
     check_dtype(name, tensor, view.dtype);
   }
 
  private:
-  [[nodiscard]] Extent extent_of(const ChainTensor& tensor) const {
+  [[nodiscard]] Extent extent_of(const ChainTensor& tensor, const ConstView& view) const {
+    if (tensor.rows == ChainTensor::kPositions) return {view.rows, tensor.cols};
     return {tensor.rows == ChainTensor::kTokens ? tokens_ : tensor.rows, tensor.cols};
   }
 
@@ -59,11 +62,16 @@ void check_gradients(Checker& check, ChainChecker& tensors, const chain::Plan& p
   }
   for (std::size_t k = 0; k < plan.inputs.size(); ++k) {
     if (plan.inputs[k].has_grad) {
-      tensors.output(plan.input_grad_names[k], plan.inputs[k], args.input_grads[k]);
+      tensors.output(plan.input_grad_names[k], plan.inputs[k], args.input_grads[k],
+                     k == 0 && plan.overwrites_input);
     } else {
       check.absent(plan.input_grad_names[k].c_str(), args.input_grads[k].present(), "that input is frozen");
     }
   }
+  if (!args.input_addend.present()) return;
+  check.absent("input_addend", !plan.inputs[0].has_grad, "the input is frozen");
+  static const std::string name = "input_addend";
+  tensors.input(name, plan.inputs[0], args.input_addend);
 }
 
 }  // namespace
@@ -78,14 +86,14 @@ void check_chain(Checker& check, const chain::Plan& plan, const ChainBackward& a
     check_count(check, "output_grads", args.output_grads.size(), plan.outputs.size());
     check_count(check, "input_grads", args.input_grads.size(), plan.inputs.size());
   }
-  const std::int64_t tokens = chain::leading_matrix(args, is_backward).rows;
+  const std::int64_t tokens = chain::leading_matrix(plan, args, is_backward).rows;
   ChainChecker tensors(check, tokens);
   if (is_backward) check_gradients(check, tensors, plan, args);
 
   for (std::size_t k = 0; k < plan.inputs.size(); ++k) {
     const ChainTensor& tensor = plan.inputs[k];
     if (is_backward && !tensor.read_by_backward) continue;
-    tensors.input(tensor.name, tensor, forward.inputs[k]);
+    tensors.input(tensor.name, tensor, forward.inputs[k], k == 0 && plan.overwrites_input);
     const std::size_t leader = plan.dtype_leaders[k];
     check.same_dtype(tensor.name.c_str(), forward.inputs[k].dtype, plan.inputs[leader].name.c_str(),
                      forward.inputs[leader].dtype);
@@ -99,6 +107,7 @@ void check_chain(Checker& check, const chain::Plan& plan, const ChainBackward& a
   check_states(check, plan, forward.states);
   check.block("saved", forward.saved, chain::saved_size(plan, tokens), 16,
               is_backward ? Access::Read : Access::Write);
+  for (const auto& step : plan.steps) step->check(check, forward, tokens);
 }
 
 }  // namespace fuse8::ops

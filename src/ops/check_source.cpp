@@ -2,6 +2,7 @@
 
 #include "numerics/activations.hpp"
 #include "ops/check_output.hpp"
+#include "ops/check_rotary.hpp"
 
 namespace fuse8::ops {
 namespace {
@@ -53,6 +54,8 @@ void check_matrices(Checker& check, const Dequantized& s) {
   check_scales(check, "scale_inv", s.scale_inv, s.scaling, direction, {s.data.rows, s.data.cols},
                Access::Read);
 }
+
+void check_matrices(Checker& check, const RotaryGrad& s) { check_rotary_grad(check, s); }
 
 }  // namespace
 

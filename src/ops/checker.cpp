@@ -23,14 +23,20 @@ bool allows(Types types, DType dtype) {
       return is_fp8(dtype);
     case Types::Floating:
       return dtype < DType::Byte;
+    case Types::I64:
+      return dtype == DType::I64;
     default:
       return dtype <= DType::Byte;
   }
 }
 
 const char* list(Types types) {
-  constexpr const char* kLists[] = {"F32", "F32, F16 or BF16", "E4M3 or E5M2", "F32, F16, BF16, E4M3 or E5M2",
-                                    "F32, F16, BF16, E4M3, E5M2 or Byte"};
+  constexpr const char* kLists[] = {"F32",
+                                    "F32, F16 or BF16",
+                                    "E4M3 or E5M2",
+                                    "F32, F16, BF16, E4M3 or E5M2",
+                                    "F32, F16, BF16, E4M3, E5M2 or Byte",
+                                    "I64"};
   return kLists[static_cast<int>(types)];
 }
 

@@ -16,7 +16,7 @@ namespace fuse8::ops {
 
 using numerics::Extent;
 
-enum class Types : std::uint8_t { F32, HighPrecision, Fp8, Floating, Any };
+enum class Types : std::uint8_t { F32, HighPrecision, Fp8, Floating, Any, I64 };
 
 // A workspace query has no memory yet.
 enum class Mode : std::uint8_t { Call, Query };
@@ -64,6 +64,7 @@ class Checker {
   void finish(const Context& context, std::size_t workspace_bytes = 0);
 
   [[nodiscard]] const char* operation() const { return operation_; }
+  [[nodiscard]] Mode mode() const { return mode_; }
   [[nodiscard]] Device device() const { return device_; }
 
  private:

@@ -33,6 +33,12 @@ class Route {
     }
   }
 
+  // For a native plan. See `Engine::norm_and_add`.
+  [[nodiscard]] bool run_and_add(const NormForward& args, const ConstView& addend, const NormOptions& options,
+                                 const Context& context) const {
+    return engine_->norm_and_add(*plan_, args, addend, options, context);
+  }
+
  private:
   [[nodiscard]] const cudnn::Plan& cudnn_plan() const { return static_cast<const cudnn::Plan&>(*plan_); }
 

@@ -3,6 +3,8 @@
 
 #include "harness/chains.hpp"
 #include "harness/draws.hpp"
+#include "harness/losses.hpp"
+#include "harness/rotary.hpp"
 #include "harness/target.hpp"
 
 namespace fuse8::test {
@@ -31,13 +33,15 @@ ChainSpec draw_chain(Dice& dice, Device device) {
   if (dice.one_in(4)) spec.options.input_dtype = dice.pick(kHighPrecision);
   spec.has_states = dice.one_in(2);
   spec.has_caches = dice.one_in(2);
+  spec.has_addend = dice.one_in(3);
+  spec.accumulates = dice.one_in(3);
   Index width = spec.width;
   // One linear step, so that no rounding to FP8 depends on another and the tolerance can be tight.
   const std::size_t count = 1 + dice.below(4), linear_at = dice.below(count + 1);
   for (std::size_t k = 0; k < count; ++k) {
     if (k == linear_at) {
-      auto& linear =
-          std::get<step::Linear>(spec.steps.emplace_back(step::Linear{{}, dice.one_in(2), dice.one_in(4)}));
+      auto& linear = std::get<step::Linear>(spec.steps.emplace_back(
+          step::Linear{{}, dice.one_in(2), dice.one_in(4), dice.pick({1.0F, 1.0F, -0.3F})}));
       linear.outputs.resize(linear.transposed ? 1 : 1 + dice.below(3));
       const bool in_blocks = dice.one_in(4);
       width = 0;
@@ -77,9 +81,60 @@ TEST_P(Chains, RandomOnesMatchFp64) {
     const bool rounds_twice = spec.steps.size() > 1 && (device().is_cuda() || !is_f32);
     EXPECT_LT(chain.error(), rounds_twice ? 0.12 : 0.01);
     // Now with guesses that are right, and with weights in the caches.
+    for (Matrix* grad : chain.input_grads) {
+      if (grad != nullptr) grad->restore();
+    }
     expect_same_bits(chain.run(), first);
     arena.expect_intact();
   });
+}
+
+TEST_P(Chains, LastStepsMatchFp64) {
+  run_draws(200, [](Dice& dice) {
+    ChainSpec spec{.tokens = dice.one_in(20) ? 0 : dice.pick({5, 48, 131, 300}), .width = draw_width(dice)};
+    spec.options = {every_recipe(device())[dice.below(5)], dice.pick(kHighPrecision)};
+    spec.classes = draw_width(dice);
+    const step::Rotate rotate = draw_rotate(dice);
+    const Step last =
+        dice.pick<Step>({rotate, step::Loss{draw_loss_options(dice)},
+                         step::LinearLoss{spec.classes, dice.one_in(2), draw_loss_options(dice)}});
+    const Index width = std::holds_alternative<step::Rotate>(last) ? rotate.heads.cols()
+                        : std::holds_alternative<step::Loss>(last) ? spec.classes
+                                                                   : spec.width;
+    const bool has_linear = width < 600 && dice.one_in(2);
+    spec.width = has_linear ? spec.width : width;
+    if (has_linear) spec.steps.emplace_back(step::Linear{{width}, dice.one_in(2)});
+    spec.steps.push_back(last);
+    for (int place = 0; place < std::ssize(Chain(spec.width, spec.steps).inputs()); ++place) {
+      if (dice.one_in(5)) spec.options.frozen.push_back(place);
+    }
+    const Trace trace(describe(spec) + ", " + describe(RotarySpec{rotate}));
+    Arena arena(device(), {dice.pick({Layout{}, Layout{}, Layout{.offset = 1}, Layout{16, 16}})});
+    const TestChain chain(arena, spec);
+    const Snapshot first = chain.run();
+    EXPECT_LT(chain.error(), has_linear ? 0.12 : spec.options.dtype == DType::F32 ? 1e-4 : 0.03);
+    chain.backward();
+    expect_same_bits(chain.results(), first);
+    arena.expect_intact();
+  });
+}
+
+TEST_P(Chains, BackwardUsesItsOwnForwardsWeightsWhateverTheCacheHolds) {
+  for (const Recipe& recipe : every_recipe(device())) {
+    ChainSpec spec = gated_block(recipe);
+    spec.has_states = spec.has_caches = true;
+    Arena arena(device());
+    const TestChain chain(arena, spec), other(arena, spec);
+    const Snapshot wanted = chain.run();
+    other.inputs[3]->randomize(77);
+    ChainForward between = other.args.forward;
+    between.states = chain.states;
+    chain.forward();
+    chain.chain.forward(between, {.workspace = other.workspace});
+    chain.backward();
+    expect_same_bits(chain.results(), wanted);
+    expect_same_bits(chain.run(), wanted);
+  }
 }
 
 TEST_P(Chains, ABlockMatchesFp64AtAnyTokenCount) {

@@ -2,8 +2,10 @@
 // allocation of its own exact size, and outputs and workspaces start uninitialised. So what is unaligned here
 // has an odd width, not an offset.
 #include "harness/chains.hpp"
+#include "harness/losses.hpp"
 #include "harness/norms.hpp"
 #include "harness/recipes.hpp"
+#include "harness/rotary.hpp"
 #include "harness/target.hpp"
 #include "harness/transposes.hpp"
 
@@ -164,6 +166,34 @@ TEST_P(EveryKernel, Transposes) {
   }
 }
 
+TEST_P(EveryKernel, Rotary) {
+  std::size_t turn = 0;
+  for (const Access access : kAccesses) {
+    for (const NormSpan norm : {NormSpan::None, NormSpan::Head, NormSpan::AllHeads}) {
+      const Pairing pairing = turn % 2 == 0 ? Pairing::Halves : Pairing::Interleaved;
+      const Heads heads{24 - static_cast<int>(access.short_by), 3, 2, 1};
+      Arena arena = bare_arena();
+      const TestRotary rotary(arena, {{heads, 16, pairing, turn % 4 < 2, norm}, 130, 65, access.dtype});
+      for (const auto& call :
+           {rotary.forward(), norm == NormSpan::None ? rotary.in_place() : rotary.norm_backward()}) {
+        call.launch({});
+        call.check();
+      }
+      check_quantize(arena, rotary.gradient(), sinks(turn)[turn % 3]);
+      ++turn;
+    }
+  }
+}
+
+TEST_P(EveryKernel, Losses) {
+  for (const Access access : kAccesses) {
+    Arena arena = bare_arena();
+    TestLoss(arena, access.dtype, {5, 8208 - access.short_by},
+             {.soft_cap = access.dtype == DType::F16 ? 9.0F : 0.0F})
+        .check();
+  }
+}
+
 TEST_P(EveryKernel, Recipes) {
   Arena arena = bare_arena();
   const Matrix& amax = arena.input("amax", DType::F32, {1, 131}).randomize(1, {.center = 8, .spread = 2});
@@ -176,6 +206,7 @@ TEST_P(EveryKernel, Chains) {
   for (Recipe recipe : every_recipe(device())) {
     recipe.emulate = true;
     ChainSpec spec = gated_block(recipe);
+    spec.steps.insert(spec.steps.end() - 1, step::Norm{Norm::Rms});
     spec.has_states = true;
     spec.has_caches = recipe.input.exponent_step > 0;
     Arena arena = bare_arena();

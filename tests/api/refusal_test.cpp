@@ -97,8 +97,8 @@ TEST_P(Refusal, QuantizeInputs) {
   b.refused("grad is missing");
   b.args.other.device = other_than(device());
   b.refused("grad is on device");
-  b.args.f = static_cast<Activation>(6);
-  b.refused("activation f is 6");
+  b.args.f = static_cast<Activation>(8);
+  b.refused("activation f is 8");
   b.args.context.sm_budget = -1;
   b.refused("sm_budget is -1");
   b.accepted();

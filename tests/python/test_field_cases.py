@@ -173,3 +173,25 @@ def test_rounding_order(device):
     assert norm(x)[1].item() == 1.6953125
     rounded_first = ref.norm("rms", x.float(), 1, eps=0).bfloat16() * norm.weight
     assert rounded_first[1].item() == 1.703125
+
+
+def test_a_subclass_that_reads_more_than_its_parameters_is_left():
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self.weight * getattr(self, "mask", 1))
+
+    class Optional(torch.nn.Linear):
+        def forward(self, x):
+            y = torch.nn.functional.linear(x, self.weight, self.bias)
+            return y * self.scale if hasattr(self, "scale") or x.ndim == 4 else y
+
+    model = torch.nn.ModuleList(
+        [Masked(8, 8), Optional(8, 8), torch.nn.LazyLinear(8), torch.nn.Linear(80, 80)]
+    )
+    assert [hasattr(layer, "recipe") for layer in f8.convert(model)] == [False, False, False, True]
+
+
+def test_a_tangent_is_not_dropped():
+    layer = f8.Linear(8, 8).requires_grad_(False)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        layer(torch.autograd.forward_ad.make_dual(torch.ones(8), torch.ones(8)))

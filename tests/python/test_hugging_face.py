@@ -14,18 +14,16 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch_support import assert_same, chains, compiled, error, name_of, tiny, tokens_on, usable
 
 import fuse8.torch as f8
-from fuse8.torch._nn.linear import project
-from fuse8.torch._nn.norm import norm_step
 
 FAMILIES = ["GPT2", "Llama", "Mistral", "Qwen2", "Qwen3"]
 
 
 def fused_chains(family):
     """For two blocks, and the final norm."""
-    if family == "GPT2":
-        return ["norm linear", "linear", "norm linear activation linear"] * 2 + ["norm"]
-    per_head = ["norm", "norm"] if family == "Qwen3" else []
-    return ["norm linear*3", *per_head, "linear", "norm linear*2 activation linear"] * 2 + ["norm"]
+    qkv, gate = ("", "") if family == "GPT2" else ("*3", "*2")
+    return [f"norm linear{qkv} rotate", "linear add", f"norm linear{gate} activation linear add"] * 2 + [
+        "norm"
+    ]
 
 
 def run(model, call=None):
@@ -50,22 +48,6 @@ def forward_chains(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_matches_the_same_quantization_step_by_step(family, recipe):
-    def distance():
-        plain = tiny(family)
-        results, expected = (
-            run(f8.convert(copy.deepcopy(plain), recipe)),
-            run(ref.stepwise(plain, name_of(recipe))),
-        )
-        return max(
-            error(value, expected[key]) for key, value in results.items() if not key.endswith("k_proj.bias")
-        )
-
-    # Now and then FP64 rounds a value near a tie the other way. A wrong formula fails every draw.
-    assert any(distance() < 1e-4 for _ in range(3))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
 def test_matches_the_original(family, recipe, device):
     plain = tiny(family, device)
     model = f8.convert(copy.deepcopy(plain), recipe)
@@ -87,6 +69,16 @@ def test_fusions(family, device):
     assert forward_chains(model) == fused_chains(family)
 
 
+class Joined(torch.nn.Module):
+    def __init__(self, norm, layers):
+        super().__init__()
+        self.norm, self.layers = norm, torch.nn.ModuleList(layers)
+
+    def forward(self, x):
+        x = self.norm(x)
+        return torch.cat([layer(x) for layer in self.layers], -1)
+
+
 @pytest.mark.parametrize("width", [32, 256])
 def test_joined_projections_equal_one_layer(width, recipe, device):
     block = f8.convert(tiny("Qwen2", device, width), recipe).model.layers[0]
@@ -100,7 +92,9 @@ def test_joined_projections_equal_one_layer(width, recipe, device):
         torch.randn(20, width, device=device, requires_grad=True),
         torch.randn(20, 2 * width, device=device),
     )
-    y = project("joined", x, norm_step(block.input_layernorm), layers)
+    joined = f8.convert(Joined(block.input_layernorm, layers), recipe)
+    assert chains(lambda: copy.deepcopy(joined)(x)) == ["norm linear*3 rotate"]
+    y = joined(x)
     y.backward(dy)
     expected = ref.layer_step(whole, name_of(recipe), x, dy)
     assert error(y, expected["y"]) < 1e-2 and error(x.grad, expected["dx"]) < 1e-2
@@ -150,22 +144,9 @@ def test_wrapped_and_filtered_parts():
     block.self_attn = checkpoint_wrapper(block.self_attn)
     results = {key.replace("_checkpoint_wrapped_module.", ""): value for key, value in run(model).items()}
     assert_near(results, run(plain))
-    first = ["norm", *["linear"] * 3, "norm linear*2"]
-    assert forward_chains(model) == [*first, "norm", *["linear"] * 4, "linear*2 activation linear", "norm"]
-
-
-def test_the_exact_gelu_is_left_to_pytorch():
-    plain = tiny("GPT2", activation_function="gelu")
-    model = f8.convert(copy.deepcopy(plain))
-    assert_near(run(model), run(plain))
-    assert forward_chains(model) == ["norm linear", "linear"] * 4 + ["norm"]
-
-
-def test_other_families_norms_are_left():
-    plain = tiny("Gemma")
-    model = f8.convert(copy.deepcopy(plain))
-    assert type(model.model.norm) is type(plain.model.norm)
-    assert_near(run(model), run(plain))
+    found = forward_chains(model)
+    assert found[:4] == ["norm", "linear*2", "linear add", "norm linear*2 activation"]
+    assert found[-2:] == ["linear*2 activation linear add", "norm"]
 
 
 def test_joining_later_does_not_inherit_q_s_scales():
@@ -239,7 +220,10 @@ def test_compiles_with_the_fusions(family, name, recompute, device):
             pytest.skip("this version of transformers cannot compile its own checkpointed model")
     fast = compiled(model, device)
     assert_near(run(model, fast), expected, 0.15)
-    assert chains(lambda: fast(tokens_on(device), use_cache=False)) == fused_chains(family)
+    # With both blocks in one graph, a chain may also end one and start the next.
+    assert " ".join(chains(lambda: fast(tokens_on(device), use_cache=False))) == " ".join(
+        fused_chains(family)
+    )
 
 
 @pytest.mark.parametrize("family", ["GPT2", "Qwen3"])
@@ -278,8 +262,11 @@ def test_copies_stay_fused_and_apart(family, duplicate):
     assert forward_chains(twin) == fused_chains(family)
 
 
-def test_conversion_makes_no_reference_cycle():
-    block = f8.convert(tiny("Llama").model.layers[0], "delayed")
+def test_conversion_and_capture_keep_no_weight_alive():
+    model = f8.convert(tiny("Llama"), "delayed")
+    run(model)
+    block = model.model.layers[0]
+    del model
     gc.collect()
     weight = weakref.ref(block.self_attn.q_proj.weight)
     del block

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch_cases import (
     Subject,
     both_checkpoints,
@@ -265,3 +266,44 @@ def test_a_reverted_fused_layer_computes_in_high_precision(kind):
     model, plain, x = f8.revert(subject.trained()), subject.plain(), subject.batch()
     assert_same(step(model, x), step(plain, x))
     assert_same(model.state_dict(), plain.state_dict())
+
+
+@both_checkpoints
+def test_a_checkpoint_may_use_a_module_in_both_modes(reentrant):
+    layer, x = f8.Linear(16, 16), torch.randn(4, 16)
+
+    def distance(x):
+        ours = layer(x)
+        with f8.disabled():
+            return (ours - layer(x).detach()).square().sum()
+
+    again = step(layer, x, call=lambda x: checkpoint(distance, x, use_reentrant=reentrant))
+    assert_same(again, step(layer, x, call=distance))
+
+
+def test_nested_checkpoints_stay_disabled():
+    layer, x = f8.Linear(16, 16), torch.randn(4, 16)
+
+    @f8.disabled()
+    def nested(x):
+        return checkpoint(lambda x: checkpoint(layer, x, use_reentrant=True), x, use_reentrant=True)
+
+    assert_same(step(layer, x, call=nested), step(layer, x, call=f8.disabled()(layer.forward)))
+
+
+def test_disabled_covers_a_generator():
+    in_fp8 = detector()
+
+    @f8.disabled()
+    def answers():
+        yield in_fp8()
+
+    assert list(answers()) == [False] and in_fp8()
+
+
+def test_revert_warns_of_a_layer_that_it_cannot_restore():
+    model = f8.convert(nn.Sequential(nn.Linear(32, 32)))
+    nn.utils.parametrizations.weight_norm(model[0])
+    assert share(model) == 1
+    with pytest.warns(UserWarning, match="0 stayed in FP8"):
+        f8.revert(model)

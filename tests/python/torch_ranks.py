@@ -93,7 +93,7 @@ def llama_under_fsdp2(device):
         return m(inputs_embeds=x[None], use_cache=False).logits.square().mean()
 
     compare_with_one_process(model, model, single, loss, device)
-    block = ["norm linear*3", "linear", "norm linear*2 activation linear"]
+    block = ["norm linear*3 rotate", "linear add", "norm linear*2 activation linear add"]
     assert chains(lambda: loss(model, batch(0, 0, device))) == [*block, *block, "norm"]
 
 

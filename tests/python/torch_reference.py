@@ -15,8 +15,11 @@ PLAIN = {
     "relu": F.relu,
     "srelu": lambda x: F.relu(x) ** 2,
     "sigmoid": torch.sigmoid,
+    "exact_gelu": F.gelu,
+    "clamped_swish": lambda x: PLAIN["qgelu"](x.clamp(max=7)),
 }
-GATED = dict(zip(("geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu"), PLAIN.values(), strict=True))
+_GATED = "geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu", "exact_geglu", "clamped_swiglu"
+GATED = dict(zip(_GATED, PLAIN.values(), strict=True))
 ACTIVATIONS = [*PLAIN, *GATED]
 BLOCKS = {"block": (1, 128), "block2d": (128, 128), "mxfp8": (1, 32), "mxfp8_2d": (32, 32)}
 
@@ -25,7 +28,7 @@ def activation(name, x):
     if name in PLAIN:
         return PLAIN[name](x)
     a, b = x.chunk(2, -1)
-    return GATED[name](a) * b
+    return GATED[name](a) * (b.clamp(-7, 7) + 1 if name == "clamped_swiglu" else b)
 
 
 def norm(kind, x, weight, bias=None, eps=1e-5):
@@ -115,8 +118,11 @@ def layer_step(layer, recipe, x, dy, scales=None):
     return {"y": y.detach(), "dx": x.grad, **{name: t.grad for name, t in p.items()}}
 
 
-def stepwise(model, recipe, shared=(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))):
-    """An FP64 copy of an unconverted language model whose layers round their operands, one step at a time."""
+SHARED = ("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj")
+
+
+def stepwise(model, recipe, names):
+    """An FP64 copy of an unconverted model whose named layers round their operands, one step at a time."""
     model = copy.deepcopy(model).cpu().double()
 
     def joined(layers):
@@ -127,18 +133,17 @@ def stepwise(model, recipe, shared=(("q_proj", "k_proj", "v_proj"), ("gate_proj"
             if index == 0:
                 bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
                 last["y"] = linear(x, torch.cat(weights), bias, recipe).split([len(w) for w in weights], -1)
-            return last["y"][index]
+            return last["y"][index].clone()
 
         for index, layer in enumerate(layers):
             layer.forward = functools.partial(forward, index)
 
-    for parent in model.base_model.modules():
-        layers = {
-            n: m for n, m in parent.named_children() if isinstance(m, torch.nn.Linear) or hasattr(m, "nf")
-        }
-        for names in shared:
-            if set(names) <= set(layers):
-                joined([layers.pop(name) for name in names])
+    chosen = {model.get_submodule(name) for name in names}
+    for parent in model.modules():
+        layers = {name: child for name, child in parent.named_children() if child in chosen}
+        for group in SHARED:
+            if set(group) <= set(layers):
+                joined([layers.pop(name) for name in group])
         for layer in layers.values():
             joined([layer])
     return model

@@ -4,6 +4,7 @@ from fuse8.torch._checkpoint import old_names as _old_names  # noqa: F401
 from fuse8.torch._checkpoint.entries import plain_state_dict
 from fuse8.torch._convert.replace import convert, revert
 from fuse8.torch._convert.report import report
+from fuse8.torch._functional.differentiable import cross_entropy, linear_cross_entropy, rotary
 from fuse8.torch._functional.functions import (
     NormResult,
     activate,
@@ -58,8 +59,10 @@ __all__ = [
     "compute_amax",
     "compute_scale",
     "convert",
+    "cross_entropy",
     "dequantize",
     "disabled",
+    "linear_cross_entropy",
     "norm_backward",
     "norm_forward",
     "plain_state_dict",
@@ -69,6 +72,7 @@ __all__ = [
     "report",
     "reuse_weights",
     "revert",
+    "rotary",
     "swap_first_dims",
     "transpose",
     "transpose_dbias",

@@ -18,9 +18,10 @@ HIGH_PRECISION = (torch.float32, torch.float16, torch.bfloat16)
 # In the order of the enumerations in include/fuse8/.
 DTYPES = (*HIGH_PRECISION, *FP8, torch.uint8)
 NORMS = ("layer", "rms")
+REDUCTIONS = ("none", "sum", "mean")
 AMAX_CHOICES = ("max", "most_recent")
-PLAIN_ACTIVATIONS = ("gelu", "qgelu", "silu", "relu", "srelu", "sigmoid")
-GATED_ACTIVATIONS = ("geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu")
+PLAIN_ACTIVATIONS = ("gelu", "qgelu", "silu", "relu", "srelu", "sigmoid", "exact_gelu", "clamped_swish")
+GATED_ACTIVATIONS = ("geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu", "exact_geglu", "clamped_swiglu")
 ACTIVATIONS = {name: k for names in (PLAIN_ACTIVATIONS, GATED_ACTIVATIONS) for k, name in enumerate(names)}
 
 
@@ -47,6 +48,12 @@ def current_stream(device: int) -> int:
     return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
 
 
+def result_dtype(x: Tensor) -> torch.dtype:
+    """That of a linear layer."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
 def capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -57,7 +64,7 @@ def constant_to_compiler(function: _Function) -> _Function:
     return function
 
 
-_core.bind(DTYPES, _readable, _allocator, current_stream)
+_core.bind((*DTYPES, torch.int64), _readable, _allocator, current_stream)
 
 _LIBRARY = torch.library.Library("fuse8", "DEF")  # type: ignore[no-untyped-call]
 

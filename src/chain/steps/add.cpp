@@ -1,4 +1,5 @@
-// Saves nothing. A GEMM before it does the sum, and a skip's gradient joins the first step's in the same way.
+// Saves nothing. A GEMM or a norm before it does the sum, and a skip's gradient joins the first step's in the
+// same way.
 #include "chain/value.hpp"
 
 namespace fuse8::chain {
@@ -21,11 +22,11 @@ class AddStep final : public PlannedStep {
 
   ValuePtr backward(Pass& pass, ValuePtr grad) const override {
     if (!addend_has_grad_) return grad;
-    Matrix dy = in_memory(pass, std::move(grad), pass.options().dtype);
+    Matrix dy{pass.input_grad(addend_)};
     if (addend_ == 0) {
-      pass.skipped_grads().push_back(dy);
+      dy = pass.skipped_grads().emplace_back(in_memory(pass, std::move(grad), pass.options().dtype));
     } else {
-      pass.copy(dy.view, pass.input_grad(addend_));
+      std::exchange(grad, nullptr)->store(pass, dy);
     }
     return input_.has_grad ? value_of(std::move(dy)) : nullptr;
   }

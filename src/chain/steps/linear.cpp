@@ -1,6 +1,7 @@
 // Saves the scales of its input and weight, and the transposed input in FP8 if the weight has a gradient and
 // the step before cannot replay it. Backward casts the weight again: a kept copy would cost a byte for each
 // parameter, which no sharding divides.
+#include <cmath>
 #include <functional>
 
 #include "chain/weights.hpp"
@@ -31,7 +32,8 @@ class Product final : public Value {
 // The gradients of several parameters as one matrix: their own memory if they lie one after the other.
 class JointGradient {
  public:
-  JointGradient(std::span<const View> parts, std::int64_t rows, std::int64_t cols) : parts_(parts) {
+  JointGradient(std::span<const View> parts, std::int64_t rows, std::int64_t cols, bool accumulates = false)
+      : parts_(parts), accumulates_(accumulates) {
     const View& first = parts[0];
     whole_.view = parts.size() == 1 ? first : View(first.data, first.dtype, rows, cols, first.device);
     const void* next = first.data;
@@ -44,7 +46,9 @@ class JointGradient {
   }
 
   // Memory that may be used for something else until `begin`.
-  [[nodiscard]] View idle() const { return is_staged_ ? View{} : whole_.view; }
+  [[nodiscard]] View idle() const { return is_staged_ || accumulates_ ? View{} : whole_.view; }
+  // What the kernel must add to its result.
+  [[nodiscard]] View earlier() const { return accumulates_ && !is_staged_ ? whole_.view : View{}; }
 
   const Matrix& begin(Pass& pass) {
     if (is_staged_) whole_ = pass.matrix(whole_.view.rows, whole_.view.cols, DType::F32);
@@ -55,14 +59,16 @@ class JointGradient {
   void finish(Pass& pass, std::span<const std::int64_t> sizes, bool by_columns) {
     std::int64_t first = 0;
     for (std::size_t k = 0; is_staged_ && k < parts_.size(); first += sizes[k++]) {
-      pass.copy(by_columns ? whole_.view.columns(first, sizes[k]) : rows_of(whole_.view, first, sizes[k]),
-                parts_[k]);
+      const View own =
+          by_columns ? whole_.view.columns(first, sizes[k]) : rows_of(whole_.view, first, sizes[k]);
+      pass.add({own, accumulates_ ? parts_[k] : View{}}, parts_[k]);
     }
     whole_ = {};
   }
 
  private:
   std::span<const View> parts_;
+  bool accumulates_;
   Matrix whole_;
   bool is_staged_ = false;
 };
@@ -76,9 +82,10 @@ class LinearStep final : public PlannedStep {
         index_(planner.plan.weight_cache_bytes.size()),
         first_weight_(planner.plan.inputs.size()) {
     check_recipe(planner, recipe_);
+    if (!std::isfinite(step.scale)) planner.refuse("scale is {}, but it must be finite", step.scale);
     declare_parameters(planner);
     if (input_.has_grad || weight_grad_ || bias_grad_)
-      scales_ = planner.save_fixed(2 * sizeof(numerics::TensorScale));
+      scales_ = planner.save_fixed(2 * sizeof(numerics::TensorScale) + sizeof(std::uint64_t));
     for (std::size_t k = 0; input_.has_grad && k < count(); ++k) planner.read_in_backward(first_weight_ + k);
     if (weight_grad_ && planner.replayable != nullptr) {
       planner.replayable->keep_for_replay(planner);
@@ -88,6 +95,7 @@ class LinearStep final : public PlannedStep {
     }
     planner.plan.weight_cache_bytes.push_back(
         Weights::cache_bytes(recipe_.weight.format, weight_rows(), weight_cols()));
+    planner.plan.has_gemms = true;
     planner.value.cols = outputs_;
   }
 
@@ -106,11 +114,11 @@ class LinearStep final : public PlannedStep {
         OperandShape(recipe_.input.format, pass.tokens(), input_.cols).take(pass, of_input.scale);
     cast(pass, *values, of_input, x, transposed_input_ ? saved_input(pass) : Operand{});
     values.reset();
-    return std::make_unique<Product>(pass.tokens(), outputs_,
-                                     [this, x](Pass& later, const ConstView& addend, const Matrix& out) {
-                                       multiply(later, x, weight(later, step_.transposed),
-                                                {bias(later), addend, recipe_.fast_accumulation}, out);
-                                     });
+    return std::make_unique<Product>(
+        pass.tokens(), outputs_, [this, x](Pass& later, const ConstView& addend, const Matrix& out) {
+          multiply(later, x, weight(later, step_.transposed),
+                   {bias(later), addend, recipe_.fast_accumulation, step_.scale}, out);
+        });
   }
 
   ValuePtr backward(Pass& pass, ValuePtr grad) const override {
@@ -195,7 +203,9 @@ class LinearStep final : public PlannedStep {
     Weights weights(pass.args().forward.inputs.subspan(first_weight_, count()), weight_rows(),
                     recipe_.weight.format);
     if (cache(pass) == nullptr) return weights.cast_afresh(pass, search(pass, kWeight), columnwise);
-    if (!pass.is_backward()) weights.refresh(pass, search(pass, kWeight), cache(pass));
+    // The weights' fingerprint follows the two saved scales.
+    weights.refresh(pass, search(pass, kWeight), cache(pass),
+                    scales_ ? reinterpret_cast<std::uint64_t*>(forward_scale(pass, kGradient)) : nullptr);
     return weights.cached(cache(pass), columnwise);
   }
 
@@ -203,13 +213,14 @@ class LinearStep final : public PlannedStep {
     if (!step_.bias) return {};
     const auto parts = pass.args().forward.inputs.subspan(first_weight_ + count(), count());
     const DType dtype = pass.options().dtype;
-    if (count() == 1 && parts[0].dtype == dtype && is_aligned(parts[0]) && outputs_ == padded(outputs_)) {
+    if (count() == 1 && parts[0].dtype == dtype && is_aligned(parts[0]) && outputs_ == padded(outputs_) &&
+        step_.scale == 1.0F) {
       return read_only(parts[0]);
     }
     Matrix whole = pass.matrix(1, outputs_, dtype);
     std::int64_t first = 0;
     for (const ConstView& part : parts) {
-      pass.add({part}, whole.view.columns(first, part.cols));
+      pass.scale(part, {step_.scale}, whole.view.columns(first, part.cols));
       first += part.cols;
     }
     return whole;
@@ -217,7 +228,7 @@ class LinearStep final : public PlannedStep {
 
   void differentiate(Pass& pass, ValuePtr grad, const ConstView& addend, const Matrix* dx) const {
     const std::span<const View> grads = pass.args().input_grads.subspan(first_weight_);
-    JointGradient dweight(grads.first(count()), weight_rows(), weight_cols());
+    JointGradient dweight(grads.first(count()), weight_rows(), weight_cols(), pass.args().accumulate);
     std::optional<JointGradient> dbias;
     if (bias_grad_) dbias.emplace(grads.subspan(count(), count()), 1, outputs_);
 
@@ -229,16 +240,20 @@ class LinearStep final : public PlannedStep {
     // The weight's gradient is written last, so until then its memory is free.
     if (dx != nullptr)
       dy = OperandShape(format, pass.tokens(), outputs_).take(pass, of_grad.scale, dweight.idle());
-    cast(pass, *values, of_grad, dy, dy_transposed, {.dbias = {dbias ? dbias->begin(pass).view : View{}}});
+    const View sums = dbias ? dbias->begin(pass).view : View{};
+    cast(pass, *values, of_grad, dy, dy_transposed, {.dbias = {sums}});
     values.reset();
+    if (step_.scale != 1.0F) pass.scale(sums, {step_.scale}, sums);
     if (dbias) dbias->finish(pass, step_.outputs, true);
 
-    if (dx != nullptr) multiply(pass, dy, weight(pass, !step_.transposed), {.addend = addend}, *dx);
+    if (dx != nullptr)
+      multiply(pass, dy, weight(pass, !step_.transposed), {.addend = addend, .scale = step_.scale}, *dx);
     dy = {};
     if (!weight_grad_) return;
     const Operand x_transposed = replayable_ != nullptr ? replayed_input(pass) : saved_input(pass);
     multiply(pass, step_.transposed ? x_transposed : dy_transposed,
-             step_.transposed ? dy_transposed : x_transposed, {}, dweight.begin(pass));
+             step_.transposed ? dy_transposed : x_transposed,
+             {.addend = dweight.earlier(), .scale = step_.scale}, dweight.begin(pass));
     dweight.finish(pass, step_.outputs, false);
   }
 

@@ -27,6 +27,22 @@ class Normalizing final : public Castable {
         input_(std::move(input)),
         statistics_(std::move(statistics)) {}
 
+  // The result is then no `Castable`, since `Normalized` could not give it again.
+  [[nodiscard]] ValuePtr plus(const Matrix& addend) const override {
+    return deferred(rows, cols, [norm = *this, addend](Pass& pass, const Matrix& out) {
+      NormForward args = norm.args_;
+      args.z = {.rowwise = out.view};
+      pass.launch(
+          [&](const Context& context) {
+            const plan::Route route = plan::select(pass.options().name.c_str(), args, norm.options_, context);
+            if (route.run_and_add(args, addend.view, norm.options_, context)) return;
+            route.run(args, norm.options_, context);
+            if (norm.rows > 0) pass.chain_engine().add({out.view, addend.view}, {}, out.view, context);
+          },
+          norm_forward_workspace_bytes(norm.rows));
+    });
+  }
+
   void emit(Pass& pass, const Output& out, const Emission& emission) override {
     if (std::exchange(has_statistics_, true)) {
       const ConstView x = args_.sum.present() ? ConstView(args_.sum) : args_.x;
@@ -95,7 +111,7 @@ class NormStep final : public PlannedStep, public Replayable {
     check(step, planner);
     if (step.residual) {
       residual_ = planner.add_matrix("residual", input_.dtype);
-      sum_ = planner.add_output("sum", input_.dtype);
+      sum_ = planner.add_output("sum", input_.cols, input_.dtype);
     }
     gamma_ = planner.add_parameter("gamma", 1, input_.cols);
     if (step.bias) beta_ = planner.add_parameter("beta", 1, input_.cols, gamma_);

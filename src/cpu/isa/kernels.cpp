@@ -8,6 +8,7 @@
 #include "cpu/isa/convert.hpp"
 #include "cpu/isa/elementwise.hpp"
 #include "cpu/isa/gemm.hpp"
+#include "cpu/isa/loss.hpp"
 #include "cpu/isa/norm.hpp"
 #include "cpu/isa/transpose.hpp"
 
@@ -29,6 +30,8 @@ const Kernels kKernels = {
     .apply_gamma_mode = apply_gamma_mode,
     .normalize = normalize,
     .input_grad = input_grad,
+    .softmax_sums = softmax_sums,
+    .logit_grad = logit_grad,
     .gemm = gemm,
 };
 

@@ -129,6 +129,7 @@ template <DType kType>
 struct Packed : AlignedReader<size_of(kType)> {
   using Base = AlignedReader<size_of(kType)>;
   using Raw = typename Base::Raw;
+  static constexpr DType kDtype = kType;
   static __device__ __forceinline__ DType type(DType /*dtype*/) { return kType; }
   static __device__ __forceinline__ Raw load(DType /*dtype*/, const Place& at, CachePolicy policy) {
     return Base::load(at, policy);

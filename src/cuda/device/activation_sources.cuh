@@ -33,14 +33,16 @@ class ActivationSource {
         rewind_(kTwoHalves ? target.cols / 2 * element_size<Access>(params.dtype) : 0),
         x_(tile, params.x, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
         grad_(tile, params.grad, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
-        b_(tile, params.b, params.dtype, min(tile.patch_cols(), left_)) {}
+        b_(tile, params.b, params.dtype,
+           min(tile.patch_cols(), numerics::clamps_factor(params.f) ? kVec : left_),
+           left_ == 0 ? rewind_ : 0) {}
 
   __device__ __forceinline__ Fragment load(int r) const {
     const int split = left_ == 0 ? kVec : left_;
     Fragment out{};
     out.x = x_.load(r, policy_, split, rewind_);
     if constexpr (kHasGrad) out.grad = grad_.load(r, policy_, split, rewind_);
-    if constexpr (kHasGate) out.b = b_.load(r, policy_);
+    if constexpr (kHasGate) out.b = b_.load(r, policy_, split, rewind_);
     return out;
   }
 
@@ -52,7 +54,8 @@ class ActivationSource {
       if constexpr (kAligned) {
         numerics::visit_activation(params_.f, [&](auto f) {
           body([&](int r, const Fragment& raw) {
-            return times_factors(r, activate(f, x_.decode(raw.x), left), raw, left);
+            constexpr bool kClamps = std::is_same_v<decltype(f), numerics::ClampedSwish>;
+            return times_factors(r, activate(f, x_.decode(raw.x), left), raw, left, kClamps);
           });
         });
       } else {
@@ -62,7 +65,7 @@ class ActivationSource {
           Vec out;
           numerics::visit_activation(
               params_.f, [&](auto f) { out = left == 0 ? activate(f, x, 0) : activate(f, x, left); });
-          return times_factors(r, out, raw, left);
+          return times_factors(r, out, raw, left, numerics::clamps_factor(params_.f));
         });
       }
     };
@@ -85,14 +88,21 @@ class ActivationSource {
     });
   }
 
-  __device__ __forceinline__ Vec times_factors(int r, Vec out, const Fragment& raw, int left) const {
+  __device__ __forceinline__ Vec times_factors(int r, Vec out, const Fragment& raw, int left,
+                                               bool clamps) const {
     if constexpr (kHasGrad) {
       const Vec grad = grad_.decode(raw.grad);
       out = make_vec([&](int k) { return out[k] * grad[k]; });
     }
     if constexpr (kHasGate) {
       const Vec b = b_.decode(raw.b);
-      out = make_vec([&](int k) { return k < left ? out[k] * b[k] : out[k]; });
+      if (clamps) {
+        using Clamp = numerics::ClampedSwish;
+        out = make_vec(
+            [&](int k) { return out[k] * (k < left ? Clamp::factor(b[k]) : Clamp::factor_slope(b[k])); });
+      } else {
+        out = make_vec([&](int k) { return k < left ? out[k] * b[k] : out[k]; });
+      }
     }
     return kHasGrad || kHasGate ? out : tile_.clipped(r, out);
   }
@@ -161,7 +171,12 @@ class GateGradients {
                 make_vec([&](int k) { return f.value(a[k]); })};
       });
       const Vec grad = grad_.decode(raw.grad);
-      const Vec b = b_.decode(raw.b);
+      Vec b = b_.decode(raw.b);
+      if (numerics::clamps_factor(f_)) {
+        using Clamp = numerics::ClampedSwish;
+        of_a.right = make_vec([&](int k) { return of_a.right[k] * Clamp::factor_slope(b[k]); });
+        b = make_vec([&](int k) { return Clamp::factor(b[k]); });
+      }
       return VecPair{make_vec([&](int k) { return of_a.left[k] * grad[k] * b[k]; }),
                      make_vec([&](int k) { return of_a.right[k] * grad[k]; })};
     });

@@ -2,6 +2,7 @@
 // take.
 #include "cuda/chain_kernels.hpp"
 #include "cuda/device/access.cuh"
+#include "cuda/device/elements.cuh"
 
 namespace fuse8::cuda {
 namespace {
@@ -27,18 +28,28 @@ __device__ __forceinline__ void for_each_piece(std::int64_t rows, std::int64_t c
   }
 }
 
-__device__ __forceinline__ float element(const ConstView& x, std::int64_t at) {
-  if (x.dtype == DType::F32) return static_cast<const float*>(x.data)[at];
-  return unpack(x.dtype, Words<4>{static_cast<const std::uint16_t*>(x.data)[at]})[0];
+__device__ __forceinline__ float factor_of(const AddParams& params) {
+  return params.factor.known * (params.factor.stored != nullptr ? *params.factor.stored : 1.0F);
 }
 
-__device__ __forceinline__ void set_element(const View& out, std::int64_t at, float value) {
-  if (out.dtype == DType::F32) {
-    static_cast<float*>(out.data)[at] = value;
-  } else if (size_of(out.dtype) == 2) {
-    static_cast<std::uint16_t*>(out.data)[at] = static_cast<std::uint16_t>(pack<2>(out.dtype, {value}).w[0]);
-  } else {
-    static_cast<std::uint8_t*>(out.data)[at] = 0;  // FP8 has no terms.
+__global__ void __launch_bounds__(kPieceThreads) add_vectors(const __grid_constant__ AddParams params) {
+  if (!begin_kernel(params.noop)) return;
+  const View& out = params.out;
+  const float factor = factor_of(params);
+  const std::int64_t across = out.cols / kVec;
+  for (std::int64_t index = std::int64_t{blockIdx.x} * kPieceThreads + threadIdx.x; index < out.rows * across;
+       index += std::int64_t{gridDim.x} * kPieceThreads) {
+    const std::int64_t row = index / across;
+    const std::int64_t col = (index - row * across) * kVec;
+    Vec sum{};
+#pragma unroll
+    for (const ConstView& term : params.terms) {
+      if (term.data == nullptr) continue;
+      const Vec values = load_vector(term.dtype, term.data, row * term.row_stride + col);
+      sum = make_vec([&](int k) { return sum[k] + values[k]; });
+    }
+    store_vector(out.dtype, out.data, row * out.row_stride + col,
+                 make_vec([&](int k) { return sum[k] * factor; }));
   }
 }
 
@@ -52,13 +63,19 @@ __global__ void __launch_bounds__(kPieceThreads) add_terms(const __grid_constant
 #pragma unroll
       for (int k = 0; k < kPerThread; ++k) {
         const std::int64_t col = first + k * kPieceThreads;
-        if (term.data != nullptr && col < out.cols) sums[k] += element(term, row * term.row_stride + col);
+        if (term.data != nullptr && col < out.cols)
+          sums[k] += load_element(term.dtype, term.data, row * term.row_stride + col);
       }
     }
 #pragma unroll
     for (int k = 0; k < kPerThread; ++k) {
       const std::int64_t col = first + k * kPieceThreads;
-      if (col < out.cols) set_element(out, row * out.row_stride + col, sums[k]);
+      if (col >= out.cols) continue;
+      if (is_fp8(out.dtype)) {
+        static_cast<std::uint8_t*>(out.data)[row * out.row_stride + col] = 0;  // It has no terms.
+      } else {
+        store_element(out.dtype, out.data, row * out.row_stride + col, sums[k] * factor_of(params));
+      }
     }
   });
 }
@@ -88,7 +105,7 @@ __global__ void __launch_bounds__(kPieceThreads) fingerprint(const FingerprintPa
 
 Kernel<OpenParams> open_scales_kernel() { return handle(open_scales); }
 Kernel<numerics::CacheCheck> check_cache_kernel() { return handle(check_cache); }
-Kernel<AddParams> add_kernel() { return handle(add_terms); }
+Kernel<AddParams> add_kernel(bool aligned) { return handle(aligned ? add_vectors : add_terms); }
 Kernel<FingerprintParams> fingerprint_kernel(bool wide) {
   return wide ? handle(fingerprint<std::uint64_t>) : handle(fingerprint<std::uint16_t>);
 }

@@ -47,6 +47,7 @@ class RowBlock {
   // Returns the largest magnitude of this thread's results.
   __device__ __forceinline__ float run() {
     load_pieces(in_, pieces_, params_.read_again);
+    if (adds()) prefetch_addend();
 
     const float scale = tensor_scale(params_.format, params_.target);
 #pragma unroll
@@ -61,6 +62,7 @@ class RowBlock {
     for (int first = 0; first < kPieces * kVectors; first += kChunk) {
       Values values;
       normalize(first, stats, values);
+      if (adds()) add(first, values);
       amax = fmaxf(amax, store(first, scale, values));
     }
     return amax;
@@ -124,6 +126,27 @@ class RowBlock {
         });
       }
     });
+  }
+
+  __device__ __forceinline__ bool adds() const { return Access::kAligned && params_.addend.data != nullptr; }
+  __device__ __forceinline__ Place addend_at(int n) const {
+    const auto& piece = pieces_[n / kVectors];
+    return {piece.address(params_.addend, element_size<Access>(in_.dtype), n % kVectors),
+            piece.count(n % kVectors)};
+  }
+
+  // There are no registers for it until the row is on its way out.
+  __device__ __forceinline__ void prefetch_addend() const {
+#pragma unroll
+    for (int n = 0; n < kPieces * kVectors; ++n) prefetch_l2(addend_at(n).p, addend_at(n).count > 0);
+  }
+
+  __device__ __forceinline__ void add(int first, Values& values) const {
+#pragma unroll
+    for (int n = first; n < end_of(first); ++n) {
+      const Vec term = Access::decode(in_.dtype, Access::load(in_.dtype, addend_at(n), streaming()));
+      values[n - first] = make_vec([&](int k) { return values[n - first][k] + term[k]; });
+    }
   }
 
   __device__ __forceinline__ float store(int first, float scale, const Values& values) const {

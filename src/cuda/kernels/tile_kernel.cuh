@@ -26,7 +26,11 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
       prefetch_tile(in.grad, size, tile, cols);
       prefetch_tile(in.b, size, tile, cols);
     }
-    prefetch_tile(in.x, size, tile, cols);
+    if constexpr (requires { Source::prefetch(in, tile); }) {
+      Source::prefetch(in, tile);
+    } else {
+      prefetch_tile(in.x, size, tile, cols);
+    }
   };
   admit_successor();
   if (guess_was_good(params.check, params.start.noop)) return;

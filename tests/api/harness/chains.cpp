@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "fuse8/system.hpp"
+#include "harness/dense.hpp"
 #include "support/chain_reference.hpp"
 
 namespace fuse8::test {
@@ -13,18 +14,8 @@ namespace {
 std::vector<reference::Dense> to_dense(const std::vector<Matrix*>& matrices) {
   std::vector<reference::Dense> result;
   result.reserve(matrices.size());
-  for (const Matrix* x : matrices) result.push_back({x->shape().rows, x->shape().cols, x->values()});
+  for (const Matrix* x : matrices) result.push_back(test::to_dense(*x));
   return result;
-}
-
-double distance(const Matrix& got, const reference::Dense& wanted) {
-  const std::vector<double> values = got.values();
-  double difference = 0, size = 1e-6;
-  for (std::size_t k = 0; k < values.size(); ++k) {
-    difference += std::pow(values[k] - wanted.values[k], 2);
-    size += std::pow(wanted.values[k], 2);
-  }
-  return std::isnan(difference) ? HUGE_VAL : std::sqrt(difference / size);
 }
 
 // Memory that must be aligned wherever the arena puts it.
@@ -44,7 +35,8 @@ std::string describe(const ChainSpec& spec) {
                   static_cast<int>(scaling_of(options.recipe.weight.format)), fmt::join(options.frozen, " "),
                   spec.has_states, spec.has_caches);
   for (const Step& step : spec.steps) {
-    constexpr const char* kNames[] = {" norm", " linear", " activation", " add"};
+    constexpr const char* kNames[] = {" norm",   " linear", " activation", " add",
+                                      " rotate", " loss",   " linear_loss"};
     text += kNames[step.index()];
     if (const auto* linear = std::get_if<step::Linear>(&step))
       text += fmt::format("({})", fmt::join(linear->outputs, " "));
@@ -75,15 +67,23 @@ std::vector<Recipe> every_recipe(Device device) {
 TestChain::TestChain(Arena& arena, const ChainSpec& chosen)
     : spec(chosen), chain(spec.width, spec.steps, spec.options) {
   const auto shape_of = [&](const ChainTensor& tensor) {
+    if (tensor.rows == ChainTensor::kPositions)
+      return Shape{spec.tokens / (2 - spec.tokens % 2), tensor.cols};
     return Shape{tensor.rows == ChainTensor::kTokens ? spec.tokens : tensor.rows, tensor.cols};
   };
   for (const ChainTensor& tensor : chain.inputs()) {
     const DType dtype = tensor.dtype.value_or(spec.options.dtype);
     const float spread = tensor.rows > 1 ? 8 / std::sqrt(static_cast<float>(tensor.cols + 1)) : 4;
-    inputs.push_back(
-        &arena.input(tensor.name, dtype, shape_of(tensor)).randomize(inputs.size(), {.spread = spread}));
+    Matrix& input = arena.input(tensor.name, dtype, shape_of(tensor));
+    inputs.push_back(dtype == DType::I64 ? &set_labels(input, spec.classes)
+                                         : &input.randomize(inputs.size(), {.spread = spread}));
     input_grads.push_back(tensor.has_grad ? &arena.output("d " + tensor.name, dtype, shape_of(tensor))
                                           : nullptr);
+    const bool is_weight = tensor.name.find("weight") != std::string::npos &&
+                           std::holds_alternative<step::Linear>(spec.steps[tensor.step]);
+    const bool accumulates = spec.accumulates && tensor.has_grad && is_weight;
+    earlier_grads.push_back(accumulates ? test::to_dense(input_grads.back()->randomize(50))
+                                        : reference::Dense{});
     input_views.emplace_back(inputs.back()->view());
     input_grad_views.push_back(tensor.has_grad ? input_grads.back()->view() : View{});
   }
@@ -106,6 +106,12 @@ TestChain::TestChain(Arena& arena, const ChainSpec& chosen)
   args = {{input_views, output_views, aligned_block(arena, chain.saved_size(spec.tokens)), states},
           output_grad_views,
           input_grad_views};
+  args.accumulate = spec.accumulates;
+  if (spec.has_addend && input_grads[0] != nullptr) {
+    const Matrix& addend = arena.input("input_addend", inputs[0]->dtype(), inputs[0]->shape()).randomize(51);
+    args.input_addend = addend.view();
+    earlier_grads[0] = test::to_dense(addend);
+  }
   workspace = arena.workspace(std::max(chain.workspace_size(args.forward),
                                        chain.outputs()[0].has_grad ? chain.workspace_size(args) : 0));
 }
@@ -132,12 +138,14 @@ Snapshot TestChain::results() const {
 }
 
 double TestChain::error() const {
-  const reference::ChainResults wanted =
+  reference::ChainResults wanted =
       reference::run_chain(spec.steps, spec.options, to_dense(inputs), to_dense(output_grads));
   double worst = 0;
   for (std::size_t k = 0; k < outputs.size(); ++k)
     worst = std::max(worst, distance(*outputs[k], wanted.outputs[k]));
   for (std::size_t k = 0; k < inputs.size(); ++k) {
+    const std::vector<double>& earlier = earlier_grads[k].values;
+    for (std::size_t j = 0; j < earlier.size(); ++j) wanted.input_grads[k].values[j] += earlier[j];
     if (input_grads[k] != nullptr) worst = std::max(worst, distance(*input_grads[k], wanted.input_grads[k]));
   }
   return worst;

@@ -5,6 +5,7 @@
 
 #include "fuse8/chain.hpp"
 #include "harness/arena.hpp"
+#include "support/dense.hpp"
 
 namespace fuse8::test {
 
@@ -15,6 +16,9 @@ struct ChainSpec {
   ChainOptions options{.dtype = DType::F32};
   bool has_states = false;
   bool has_caches = false;
+  bool has_addend = false;
+  bool accumulates = false;
+  Index classes = 0;  // Of a loss.
 };
 
 std::string describe(const ChainSpec& spec);
@@ -39,7 +43,8 @@ class TestChain {
   ChainSpec spec;
   Chain chain;
   std::vector<Matrix*> inputs, outputs, output_grads, input_grads;
-  std::vector<Matrix*> scales, amaxes;  // For each linear step.
+  std::vector<Matrix*> scales, amaxes;          // For each linear step.
+  std::vector<reference::Dense> earlier_grads;  // What backward is to add to each input's gradient.
 
   std::vector<ConstView> input_views, output_grad_views;
   std::vector<View> output_views, input_grad_views;

@@ -101,7 +101,7 @@ const std::vector<double>& decoding_table(DType dtype) {
 
 // Constant sizes keep the copy inline.
 void copy_element(void* to, const void* from, Index bytes) {
-  if (bytes == 4) {
+  if (bytes >= 4) {
     std::memcpy(to, from, 4);
   } else if (bytes == 2) {
     std::memcpy(to, from, 2);
@@ -118,6 +118,8 @@ std::vector<double> decode_all(DType dtype, const Codes& codes) {
   std::vector<double> values(codes.size());
   if (dtype == DType::F32) {
     for (std::size_t k = 0; k < codes.size(); ++k) values[k] = std::bit_cast<float>(codes[k]);
+  } else if (dtype == DType::I64) {
+    for (std::size_t k = 0; k < codes.size(); ++k) values[k] = std::bit_cast<std::int32_t>(codes[k]);
   } else {
     const std::vector<double>& table = decoding_table(dtype);
     for (std::size_t k = 0; k < codes.size(); ++k) values[k] = table[codes[k]];
@@ -147,6 +149,7 @@ Matrix& Matrix::set_codes(const Codes& codes) {
     std::uint8_t* const row = &image_[row_start(i)];
     for (Index j = 0; j < view_.cols; ++j) {
       copy_element(row + j * bytes, &codes[next], bytes);
+      if (bytes == 8) std::fill_n(row + j * bytes + 4, 4, codes[next] >> 31U == 0 ? 0 : 0xFF);
       if (++next == codes.size()) next = 0;
     }
   }

@@ -51,7 +51,7 @@ struct Distribution {
   float spread = 8;
 };
 
-// The bits of each element, row by row.
+// The bits of each element, row by row. An I64 has its lower half, whose sign fills the rest.
 using Codes = std::vector<std::uint32_t>;
 
 // As reference::decode, but from a table. A Byte decodes as its own number.

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include "fuse8/fuse8.hpp"
+#include "harness/losses.hpp"
+#include "harness/rotary.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -99,6 +101,18 @@ Launch prepare_update(Arena& arena) {
   return [=](Context context) { update_delayed_scales(args, context); };
 }
 
+constexpr RotarySpec kRotary{{.heads = {32, 4, 2, 2}, .width = 32, .norm = NormSpan::Head}, 272, 136};
+
+Launch prepare_rotary(Arena& arena) { return TestRotary(arena, kRotary).forward().launch; }
+Launch prepare_qk_norm(Arena& arena) { return TestRotary(arena, kRotary).norm_backward().launch; }
+Launch prepare_loss(Arena& arena) { return TestLoss(arena, DType::BF16, kShape).forward(); }
+
+Launch prepare_loss_gradient(Arena& arena) {
+  const TestLoss loss(arena, DType::BF16, kShape);
+  loss.log_sum_exp.set({20});
+  return loss.backward();
+}
+
 }  // namespace
 
 std::vector<Operation> main_operations(Shape shape) {
@@ -116,6 +130,10 @@ std::vector<Operation> main_operations(Shape shape) {
 
 std::vector<Operation> kernel_families() {
   std::vector<Operation> all = main_operations(kShape);
+  all.push_back(fixed("rotary_forward", prepare_rotary));
+  all.push_back(fixed("qk_norm_backward", prepare_qk_norm));
+  all.push_back(fixed("cross_entropy_forward", prepare_loss));
+  all.push_back(fixed("cross_entropy_backward", prepare_loss_gradient));
   // F32 sums, in which another order of summation shows.
   for (const Shape shape : {Shape{24, 2048}, Shape{3, 18432}, Shape{3, 28801}}) {
     all.push_back(normalizing(BackwardSpec{.shape = shape, .weights = DType::F32}));

@@ -17,13 +17,17 @@ Approx with_tolerance(Activation f, double value) {
   return {value, 1e-6 + 5e-6 * std::fabs(value)};
 }
 
+// Many values must pass the clamp.
+float spread_for(Activation f) { return f == Activation::ClampedSwish ? 40 : 8; }
+
 struct Operand {
   ConstView view{};
   std::vector<double> values{};
 };
 
-Operand random_operand(Arena& arena, const char* label, DType dtype, Shape shape, std::uint64_t seed) {
-  const Matrix& matrix = arena.input(label, dtype, shape).randomize(seed);
+Operand random_operand(Arena& arena, const char* label, DType dtype, Shape shape, std::uint64_t seed,
+                       float spread = 8) {
+  const Matrix& matrix = arena.input(label, dtype, shape).randomize(seed, {.spread = spread});
   return {matrix.view(), matrix.initial()};
 }
 
@@ -36,7 +40,7 @@ Operand half_of(const Operand& packed, Index first, Index cols) {
 }
 
 TestSource make_activation(Arena& arena, const SourceSpec& spec, Shape shape) {
-  const Operand x = random_operand(arena, "x", spec.dtype, shape, 1);
+  const Operand x = random_operand(arena, "x", spec.dtype, shape, 1, spread_for(spec.f));
   TestSource made{Activated{spec.f, x.view}, {shape, Origin::Activation, spec.dtype}};
   if (spec.kind == Kind::Activated) {
     for (const double value : x.values) made.expected.values.push_back(activation(spec.f, value));
@@ -52,16 +56,19 @@ TestSource make_activation(Arena& arena, const SourceSpec& spec, Shape shape) {
 
 TestSource make_gated(Arena& arena, const SourceSpec& spec, Shape shape) {
   const Shape wide{shape.rows, 2 * shape.cols};
-  Operand a = random_operand(arena, "a", spec.dtype, spec.packed ? wide : shape, 1);
-  const Operand b =
-      spec.packed ? half_of(a, shape.cols, shape.cols) : random_operand(arena, "b", spec.dtype, shape, 2);
+  Operand a = random_operand(arena, "a", spec.dtype, spec.packed ? wide : shape, 1, spread_for(spec.f));
+  const Operand b = spec.packed ? half_of(a, shape.cols, shape.cols)
+                                : random_operand(arena, "b", spec.dtype, shape, 2, spread_for(spec.f));
   if (spec.packed) a = half_of(a, 0, shape.cols);
 
   TestSource made{Gated{spec.f, a.view, b.view}, {shape, Origin::Activation, spec.dtype}};
   std::vector<Approx>& values = made.expected.values;
+  const auto factor = [&](Index k) {
+    const double value = reference::gate(spec.f, b.values[k]);
+    return spec.f == Activation::ClampedSwish ? rounded(value, 0) : Approx{value};
+  };
   if (spec.kind == Kind::Gated) {
-    for (Index k = 0; k < shape.size(); ++k)
-      values.push_back(activation(spec.f, a.values[k]) * Approx{b.values[k]});
+    for (Index k = 0; k < shape.size(); ++k) values.push_back(activation(spec.f, a.values[k]) * factor(k));
     return made;
   }
   const Operand grad = random_operand(arena, "grad", spec.dtype, shape, 3);
@@ -70,8 +77,9 @@ TestSource make_gated(Arena& arena, const SourceSpec& spec, Shape shape) {
   values.resize(wide.size());
   for (Index k = 0; k < shape.size(); ++k) {
     const Index at = k / shape.cols * wide.cols + k % shape.cols;
-    values[at] = activation_slope(spec.f, a.values[k]) * Approx{grad.values[k]} * Approx{b.values[k]};
+    values[at] = activation_slope(spec.f, a.values[k]) * Approx{grad.values[k]} * factor(k);
     values[at + shape.cols] = activation(spec.f, a.values[k]) * Approx{grad.values[k]};
+    if (reference::gate_slope(spec.f, b.values[k]) == 0) values[at + shape.cols].value *= 0;
   }
   return made;
 }
@@ -119,7 +127,8 @@ TestSource make_dequantized(Arena& arena, const SourceSpec& spec, Shape shape) {
 std::string describe(const SourceSpec& spec) {
   constexpr const char* kKinds[] = {"Values",    "Activated",  "ActivationGrad", "Gated",
                                     "GatedGrad", "Normalized", "Dequantized"};
-  constexpr const char* kFunctions[] = {"Gelu", "QuickGelu", "Silu", "Relu", "SquaredRelu", "Sigmoid"};
+  constexpr const char* kFunctions[] = {"Gelu",        "QuickGelu", "Silu",      "Relu",
+                                        "SquaredRelu", "Sigmoid",   "ExactGelu", "ClampedSwish"};
   std::string text = fmt::format("{} {}", kKinds[static_cast<int>(spec.kind)], name(spec.dtype));
   if (spec.kind == Kind::Normalized) {
     text += fmt::format(" with {} weights, gamma mode {}, centered {}", name(spec.weights),

@@ -11,8 +11,9 @@
 
 namespace fuse8::test {
 
-inline constexpr Activation kActivations[] = {Activation::Gelu, Activation::QuickGelu,   Activation::Silu,
-                                              Activation::Relu, Activation::SquaredRelu, Activation::Sigmoid};
+inline constexpr Activation kActivations[] = {
+    Activation::Gelu,        Activation::QuickGelu, Activation::Silu,      Activation::Relu,
+    Activation::SquaredRelu, Activation::Sigmoid,   Activation::ExactGelu, Activation::ClampedSwish};
 inline constexpr GammaMode kGammaModes[] = {GammaMode::Plain, GammaMode::ZeroCentered,
                                             GammaMode::ZeroCenteredRounded};
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
+from fuse8.torch._chain import in_place
 from fuse8.torch._chain.plan import Plan, plan_from_text, to_text
 from fuse8.torch._chain.steps import Step
 from fuse8.torch._library import constant_to_compiler, operator
@@ -17,11 +19,11 @@ from fuse8.torch._state.layer import LayerState
 from fuse8.torch._state.weights import caches
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_NO_RECIPE = LayerState(CurrentScaling()).recipe_text
+NO_RECIPE = LayerState(CurrentScaling()).recipe_text
 _plan = functools.lru_cache(maxsize=1024)(Plan)
 
 
-def _are_plain(tensors: Sequence[Tensor]) -> bool:
+def are_plain(tensors: Sequence[Tensor]) -> bool:
     """True when these are ordinary tensors and nothing is tracing them. It saves the dispatcher's time."""
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
@@ -34,6 +36,11 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
 def _fakes(like: Tensor, forms: Sequence[tuple[list[int], torch.dtype]]) -> list[Tensor]:
     shapes = [(*like.shape[:-1], shape[1]) if shape[:-1] == [-1] else shape for shape, _ in forms]
     return [like.new_empty(shape, dtype=dtype) for shape, (_, dtype) in zip(shapes, forms, strict=True)]
+
+
+def _with_tokens(plan: Plan, grads: Sequence[Any], kept: Sequence[Any]) -> Any:
+    """In backward, a matrix with a row for each token: a reduced loss has none, but its labels do."""
+    return grads[0] if plan.output_forms[0][0][0] == -1 else kept[-1]
 
 
 def _register(overload: str, *tags: torch.Tag) -> tuple[Any, Any]:
@@ -54,7 +61,7 @@ def _register(overload: str, *tags: torch.Tag) -> tuple[Any, Any]:
         plan = plan_from_text(text)
         if launch:
             return plan.backward(grads, kept, saved, plan.states(kept, keys, False))
-        return _fakes(grads[0], plan.result_forms)
+        return _fakes(_with_tokens(plan, grads, kept), plan.result_forms)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         tensors, keys, text = inputs
@@ -81,8 +88,9 @@ def _forward_flops(shapes: Any, _keys: Any, plan: str, **_: Any) -> int:
 
 
 @register_flop_formula(torch.ops.fuse8.chain_backward)
-def _backward_flops(shapes: Any, *others: Any, **_: Any) -> int:
-    return plan_from_text(others[-1]).flops(True) * math.prod(shapes[0][:-1])
+def _backward_flops(grads: Any, kept: Any, *others: Any, **_: Any) -> int:
+    plan = plan_from_text(others[-1])
+    return plan.flops(True) * math.prod(_with_tokens(plan, grads, kept)[:-1])
 
 
 def _save(ctx: Any, plan: Plan | None, tensors: Any, keys: Any, results: list[Tensor], backward: Any) -> None:
@@ -92,7 +100,7 @@ def _save(ctx: Any, plan: Plan | None, tensors: Any, keys: Any, results: list[Te
         ctx.save_for_backward(results[-1], *[everything[place] for place in plan.kept_places])
 
 
-def _differentiate(ctx: Any, grads: Sequence[Tensor]) -> list[Tensor | None]:
+def _differentiate(ctx: Any, grads: Sequence[Tensor], is_eager: bool = False) -> list[Tensor | None]:
     plan = ctx.plan
     if plan is None:
         raise RuntimeError(
@@ -103,24 +111,46 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor]) -> list[Tensor | None]:
             f"{plan.name}: backward ran with create_graph=True, but it has no second derivative"
         )
     saved, *kept = ctx.saved_tensors
-    if _are_plain((*grads, saved, *kept)):
-        results = plan.backward(grads, kept, saved, plan.states(kept, ctx.keys, False))
+    if are_plain((*grads, saved, *kept)):
+        into = None
+        if is_eager and plan.trained_linears:
+            into = in_place.weight_gradients(ctx, plan)
+        elif is_eager and plan.overwrites_logits and ctx.may_donate:
+            into = in_place.donated(kept, len(plan.wanted))
+        results = plan.backward(grads, kept, saved, plan.states(kept, ctx.keys, False), into)
     else:
         results = ctx.backward_operator(list(grads), kept, saved, ctx.keys, plan.text)
-    return plan.spread(results)  # type: ignore[no-any-return]
+    return plan.spread(results, grads[0])  # type: ignore[no-any-return]
+
+
+def _forward(plan: Plan, tensors: Sequence[Tensor], keys: Sequence[Tensor]) -> list[Tensor]:
+    results = plan.forward(tensors, plan.states(tensors, keys, True), plan.packs)
+    if not plan.packs:
+        return results
+    # To autograd these are no views, so each may be changed in place.
+    q, k, v = results[0].unsafe_split_with_sizes(plan.packed_widths, -1)
+    return [q, *results[1:-1], k, v, results[-1]]
 
 
 class _Chain(torch.autograd.Function):
+    """`call` has the plan, the keys, the operators if it is traced, and whether to hand the input on."""
+
     @staticmethod
-    def forward(ctx: Any, call: tuple[Plan, list[Tensor]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        plan, keys = call
-        results = plan.forward(tensors, plan.states(tensors, keys, True))
-        _save(ctx, plan, tensors, keys, results, _stateful[1])
-        return tuple(results[:-1])
+    def forward(ctx: Any, call: tuple[Plan, list[Tensor], Any, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+        plan, keys, operators, hands_on = call
+        x, ctx.is_eager = tensors[0], operators is None
+        results = _forward(plan, tensors, keys) if ctx.is_eager else operators[0](tensors, keys, plan.text)
+        if ctx.is_eager and plan.trained_linears:
+            ctx.lane = in_place.current_lane(x)
+        if plan.overwrites_logits:
+            # An alias, so that the storage's owners tell whether the caller still has the logits.
+            tensors, ctx.may_donate = (x.detach(), *tensors[1:]), in_place.may_donate()
+        _save(ctx, plan, tensors, keys, results, (operators or _stateful)[1])
+        return (*results[:-1], x) if hands_on else tuple(results[:-1])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_differentiate(ctx, grads)
+        return None, *_differentiate(ctx, grads, ctx.is_eager)
 
 
 # `apply` without its Python layer, which only functorch needs.
@@ -157,20 +187,30 @@ def run(
     for fields, own in steps:
         described.append(fields)
         tensors += own
-    inputs = tuple([(tensor.dtype, tensor.dim(), tensor.requires_grad) for tensor in tensors])
-    recipe = states[0].recipe_text if states else _NO_RECIPE
-    arguments = name, width, tuple(described), recipe, dtype, inputs, torch.is_grad_enabled()
+    recipe = states[0].recipe_text if states else NO_RECIPE
     keys = [state.history.key for state in states if state.history is not None]
-    if torch.compiler.is_compiling() or not _are_plain(tensors):
-        exporting = _is_exporting()
-        if exporting:
-            keys = [state.history.table[-1].to(x.device) for state in states if state.history is not None]
-        forward = (_stateful if (keys or caches) and not exporting else _stateless)[0]
-        return forward(tensors, keys, to_text(*_constant(arguments)))[:-1]  # type: ignore[no-any-return]
+    if keys and torch.compiler.is_compiling() and _is_exporting():
+        keys = [state.history.table[-1].to(x.device) for state in states if state.history is not None]
+    return call((name, width, tuple(described), recipe, dtype), tensors, keys)
+
+
+def call(
+    chain: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool = False
+) -> Sequence[Tensor]:
+    """With `hands_on`, the input is a last output, whose gradient the chain adds to its own."""
+    inputs = tuple([(tensor.dtype, tensor.dim(), tensor.requires_grad) for tensor in tensors])
+    arguments = *chain, inputs, torch.is_grad_enabled()
+    if torch.compiler.is_compiling() or not are_plain(tensors):
+        operators = _stateful if (keys or caches) and not _is_exporting() else _stateless
+        text = to_text(*_constant(arguments))
+        if hands_on:
+            return _apply((plan_from_text(text), keys, operators, True), *tensors)  # type: ignore[no-any-return]
+        return operators[0](tensors, keys, text)[:-1]  # type: ignore[no-any-return]
     plan = _plan(*arguments)
     if torch._C._are_functorch_transforms_active():
-        return _Chain.apply((plan, keys), *tensors)  # type: ignore[no-untyped-call,no-any-return]
-    tensors[0] = torch._C._functorch.unwrap_if_dead(x)
-    if plan.has_backward:
-        return _apply((plan, keys), *tensors)  # type: ignore[no-any-return]
-    return plan.forward(tensors, plan.states(tensors, keys, True))[:-1]
+        return _Chain.apply((plan, keys, None, hands_on), *tensors)  # type: ignore[no-untyped-call,no-any-return]
+    tensors = [torch._C._functorch.unwrap_if_dead(tensors[0]), *tensors[1:]]
+    # The function refuses a tangent, which would otherwise be dropped.
+    if plan.has_backward or hands_on or forward_ad._current_level >= 0:
+        return _apply((plan, keys, None, hands_on), *tensors)  # type: ignore[no-any-return]
+    return _forward(plan, tensors, keys)[:-1]

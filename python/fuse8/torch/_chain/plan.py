@@ -41,17 +41,27 @@ class Plan(_core.Chain):
         self.name, self.text = name, to_text(name, width, steps, recipe, dtype, inputs, recording)
         self._recipe, self._records = recipe, recording and not self.has_backward
         self.kept_places = self.kept
+        self.trained_linears = [
+            (first, n) for first, n in self.linears if any(self.wanted[first : first + n])
+        ]
+        self.overwrites_logits = steps[0][0] == "loss"
+        # The product can be rotated where it is, unless a norm's gradient needs it.
+        last = steps[-1]
+        self.packs = last[0] == "rotate" and last[5] == 1 and not (last[9] and self.has_backward)
+        self.packed_widths = [last[1] * count for count in last[2:5]] if self.packs else []
 
     def states(self, tensors: Sequence[Tensor], keys: Sequence[Tensor], forward: bool) -> list[Any]:
         """What the host manages for each linear step. In backward, `tensors` are the kept ones."""
         if not keys and not caches:
             return []
-        states = []
+        states: list[Any] = []
         for index, (first, count) in enumerate(self.linears):
             weights = tensors[first if forward else self.kept_places.index(first) :][:count]
             addresses = self._delayed(keys[index], weights[0].device, forward) if keys else (0, 0)
             size = self.weight_cache_size(index) if forward else None
-            states.append((*addresses, cache_for(weights, self._recipe, size)))
+            cache = cache_for(weights, self._recipe, size)
+            # Tied weights would share one, within a call.
+            states.append((*addresses, None if any(cache is state[2] for state in states) else cache))
         return states
 
     def _delayed(self, key: Tensor, device: torch.device, forward: bool) -> tuple[int, int]:

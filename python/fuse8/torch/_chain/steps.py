@@ -1,11 +1,11 @@
 """The steps that a module can name. Each is its fields in `fuse8::step`, and the tensors that it takes."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from fuse8.torch._library import ACTIVATIONS, GATED_ACTIVATIONS, NORMS
+from fuse8.torch._library import ACTIVATIONS, GATED_ACTIVATIONS, NORMS, REDUCTIONS
 
 Step: TypeAlias = tuple[tuple[Any, ...], Sequence[Tensor]]
 
@@ -30,9 +30,9 @@ def norm(
     return fields, [tensor for tensor in (residual, weight, bias) if tensor is not None]
 
 
-def linear(weights: Sequence[Tensor], biases: Sequence[Tensor], transposed: bool = False) -> Step:
-    outputs = tuple([weight.shape[-1 if transposed else 0] for weight in weights])
-    return ("linear", outputs, len(biases) > 0, transposed), [*weights, *biases]
+def linear(weight: Tensor, bias: Tensor | None, transposed: bool) -> Step:
+    fields = "linear", (weight.shape[-1 if transposed else 0],), bias is not None, transposed, 1.0
+    return fields, [weight] if bias is None else [weight, bias]
 
 
 def activation(name: str) -> Step:
@@ -42,3 +42,58 @@ def activation(name: str) -> Step:
 def add(addend: Tensor | None = None) -> Step:
     """Without an addend it adds the chain's own input."""
     return ("add", addend is None), () if addend is None else (addend,)
+
+
+class Heads(NamedTuple):
+    size: int
+    queries: int
+    keys: int
+    values: int
+    groups: int = 1
+
+
+class QkNorm(NamedTuple):
+    q_gamma: Tensor
+    k_gamma: Tensor
+    over_all_heads: bool
+    eps: float
+    zero_centered: bool
+
+
+class Rotation(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    width: int
+    interleaved: bool
+    angle_per_element: bool
+
+
+def rotate(heads: Heads, rotation: Rotation | None, qk_norm: QkNorm | None) -> Step:
+    """The chain's result is q, and k and v are its last outputs."""
+    turning = (0, 0, False) if rotation is None else (rotation.width, int(rotation[3]), rotation[4])
+    norming = (0, 0.0, 0) if qk_norm is None else (1 + qk_norm[2], float(qk_norm.eps), int(qk_norm[4]))
+    tensors = [tensor for part in (rotation, qk_norm) if part is not None for tensor in (part[0], part[1])]
+    return ("rotate", *heads, *turning, *norming), tensors
+
+
+def positions(table: Tensor, x: Tensor) -> Tensor:
+    """A table that broadcasts over x's tokens, as one whose rows repeat in their order."""
+    while table.dim() > 1 and table.shape[0] == 1:
+        table = table[0]
+    return table.expand(*x.shape[x.dim() - table.dim() : -1], -1)
+
+
+def loss(
+    labels: Tensor,
+    head: Sequence[Tensor],
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    logit_scale: float,
+    soft_cap: float,
+) -> Step:
+    """`head` is empty, or has the weight and any bias of a linear layer before the loss."""
+    numbers = float(label_smoothing), float(logit_scale), float(soft_cap)
+    options = REDUCTIONS.index(reduction), ignore_index, *numbers
+    fields = ("linear_loss", *options, head[0].shape[0], len(head) > 1) if head else ("loss", *options)
+    return fields, [*head, labels.unsqueeze(-1)]

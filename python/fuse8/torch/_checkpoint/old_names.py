@@ -1,12 +1,14 @@
 """The private names that pickles of earlier releases hold, and what they stand for now."""
 
 import sys
+from collections import namedtuple
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from fuse8.torch._capture.block import Block
 from fuse8.torch._convert import blocks, classes
 from fuse8.torch._functional.functions import NormResult
 from fuse8.torch._nn.fused import LayerNormLinear, LayerNormMLP
@@ -20,7 +22,7 @@ from fuse8.torch._tensor import Cast, Quantized
 def _link(block: nn.Module | None, _route: Any) -> None:
     """A norm once pointed to its block in order to be fused. Now the block's class does that."""
     if block is not None:
-        blocks.fuse_block(block)
+        blocks.make_block(block)
 
 
 _NAMES: dict[str, dict[str, Any]] = {
@@ -29,10 +31,10 @@ _NAMES: dict[str, dict[str, Any]] = {
     "_fused": {"LayerNormLinear": LayerNormLinear, "LayerNormMLP": LayerNormMLP},
     "_hugging_face": {
         "_Conv1D": classes.Conv1D,
-        "_GPT2MLP": blocks.GPT2MLP,
-        "_GatedMLP": blocks.GatedMLP,
+        "_GPT2MLP": Block,
+        "_GatedMLP": Block,
         "_Link": _link,
-        "_Route": blocks.Route,
+        "_Route": namedtuple("_Route", "norm consumer consumer_class layers"),
         "_new_derived": classes.new_derived,
     },
     "_linear": {"Linear": Linear},

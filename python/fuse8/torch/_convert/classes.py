@@ -1,6 +1,8 @@
 """Changes a module's class in place, so that its parameters, its hooks and every reference to it stay."""
 
 import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +32,18 @@ class Derived(nn.Module):
         return new_derived, (self._mixin, self._original), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-def _derived(mixin: type, original: type) -> Any:
+def _derived(mixin: type, original: Any) -> Any:
     """A subclass with the original's name, which transformers and PEFT look for."""
-    members = {"__module__": __name__, "_mixin": mixin, "_original": original}
+    # transformers reads the file of a model's class, and tracers treat PyTorch's own classes apart.
+    home = original.__module__ if hasattr(original, "config_class") else __name__
+    members = {"__module__": home, "_mixin": mixin, "_original": original}
+    own = vars(mixin).get("forward")
+    if own is not None:
+        # Callers read the signature. With code of its own, each class also has its own compiled graphs.
+        members["forward"] = types.FunctionType(
+            own.__code__.replace(), own.__globals__, closure=own.__closure__
+        )
+        members["forward"].__signature__ = inspect.signature(original.forward)
     kind: Any = type(original.__name__, (mixin, original), members)
     kind._exact_type = kind
     return kind
@@ -46,12 +57,18 @@ def new_derived(mixin: type, original: type) -> object:
 
 
 class LinearSubclass(Derived, Linear):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:  # The original has its own name for the input.
+        return super().forward(*args, *kwargs.values())
+
     def _get_name(self) -> str:
         return f"FP8{type(self).__name__}"
 
 
 class Conv1D(Derived, FP8Module):
     _transposed = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, *kwargs.values())
 
     def __repr__(self) -> str:
         inputs, outputs = self.weight.shape

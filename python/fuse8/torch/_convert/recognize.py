@@ -1,7 +1,6 @@
 """What a module computes, and which linear layers are better left in high precision."""
 
 import inspect
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,24 +10,45 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from fuse8.torch._convert.classes import Conv1D, LinearSubclass, derived
+from fuse8.torch._convert.logits import Head
 from fuse8.torch._nn.linear import FP8Module, Linear
 from fuse8.torch._nn.norm import LayerNorm, RMSNorm
 from fuse8.torch._nn.parts import origin
 
-LLAMA_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-# Other families' norms can look the same and compute something else, as Gemma's does.
-RMS_NORMS = {f"{family}RMSNorm" for family in (*LLAMA_FAMILIES, "Qwen2Moe", "Qwen3Moe")}
+# Programs rely on these becoming `RMSNorm`. Any other norm keeps its class, and goes by what it computes.
+RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen2Moe", "Qwen3Moe")}
 SWAPS: dict[type, type] = {nn.Linear: Linear, nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
 
-_AFFINE = {"linear", "matmul", "__matmul__", "add", "__add__", "__radd__", "t", "transpose", "__get__"}
+_AFFINE = {
+    "linear",
+    "matmul",
+    "__matmul__",
+    "add",
+    "__add__",
+    "__radd__",
+    "t",
+    "transpose",
+    "T",
+    "mT",
+    "dtype",
+}
 _HEADS = ("lm_head", "head", "score", "classifier", "qa_outputs")
 
 
 class _OnlyAffine(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ not in _AFFINE:
-            raise TypeError(func.__name__)
+        name = (func.__self__ if func.__name__ == "__get__" else func).__name__
+        if name not in _AFFINE:
+            raise TypeError(name)
         return func(*args, **(kwargs or {}))
+
+
+class _OnlyParameters:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __getattr__(self, name: str) -> Any:
+        raise TypeError(name)  # `hasattr` would pass over an AttributeError.
 
 
 def _is_linear(module: nn.Linear) -> bool:
@@ -41,7 +61,7 @@ def _is_linear(module: nn.Linear) -> bool:
         torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
         for shape in ((2, 3, 5), (4, 5), 4)
     )
-    own = SimpleNamespace(weight=weight, bias=None if module.bias is None else bias)
+    own = _OnlyParameters(weight, None if module.bias is None else bias)
     try:
         with _OnlyAffine():
             y = kind.forward(own, x)  # type: ignore[arg-type]
@@ -53,7 +73,7 @@ def _is_linear(module: nn.Linear) -> bool:
 
 def new_class(module: nn.Module) -> Any:
     """The class that computes the same on fuse8's kernels, if there is one."""
-    kind = type(module)
+    kind = nn.Linear if isinstance(module, Head) else type(module)
     if isinstance(module, FP8Module):
         return kind
     if kind in SWAPS:
@@ -93,7 +113,11 @@ def heads(model: nn.Module) -> set[nn.Module]:
     # A name counts outside the stack of blocks, whose paths have numbers.
     for linear, path in paths.items():
         outside = path[: next((k for k, part in enumerate(path) if part.isdigit()), None)]
-        if any(part in _HEADS or part.endswith(("_head", "_classifier")) for part in outside):
+        if any(
+            part in _HEADS or part.endswith(("_head", "_classifier"))
+            for part in outside
+            if part != "multi_head"
+        ):
             found.add(linear)
     for module in model.modules():
         owner: Any = module
@@ -120,18 +144,24 @@ def heads(model: nn.Module) -> set[nn.Module]:
     return found
 
 
+def _parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p)]
+
+
 def routers(model: nn.Module) -> set[nn.Module]:
     """Layers that choose among experts. FP8's error would send some tokens to others."""
     found: set[nn.Module] = set()
     for module in model.modules():
         children = dict(module.named_children())
         # Experts lie in a list, or are stacked in weights of three dimensions.
-        counts = {len(p) for p in module.parameters(recurse=False) if p.dim() == 3}
-        for experts in (child for name, child in children.items() if "experts" in name):
-            counts |= {len(experts._modules), *(len(p) for p in experts.parameters(recurse=False))}
+        counts = {len(p) for p in _parameters(module) if p.dim() == 3}
+        for experts in (
+            child for name, child in children.items() if "expert" in name.lower() and "shared" not in name
+        ):
+            counts |= {len(experts._modules), *(len(p) for p in _parameters(experts) if p.dim())}
         for name, child in children.items():
             is_gate = bool(counts) and (name in ("gate", "gating", "wg") or name.endswith("_gate"))
             has_one_for_each = isinstance(child, nn.Linear) and child.out_features in counts
-            if "router" in name or is_gate or has_one_for_each:
+            if "router" in name.lower() or is_gate or has_one_for_each:
                 found.update(_linears(child))
     return found

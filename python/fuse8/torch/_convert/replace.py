@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fuse8.torch._checkpoint import adapters
-from fuse8.torch._convert import recognize
-from fuse8.torch._convert.blocks import fuse
-from fuse8.torch._convert.classes import Derived, change_class
+from fuse8.torch._convert import losses, recognize
+from fuse8.torch._convert.blocks import make_blocks
+from fuse8.torch._convert.classes import Derived, change_class, derived
+from fuse8.torch._convert.logits import Head, WithoutLogits
 from fuse8.torch._convert.report import check_model, fp8_share
 from fuse8.torch._nn.linear import FP8Module
 from fuse8.torch._nn.norm import NormModule, RMSNorm
@@ -30,26 +31,52 @@ def _swap(module: Any, kind: type, recipe: Recipe) -> None:
         module._set_recipe(recipe)
 
 
+def _set_loss(model: Any, loss: Any, logits: bool) -> None:
+    model.loss_function = loss
+    if logits:
+        return
+    change_class(model, derived(WithoutLogits, type(model)))
+    if type(head := model.get_output_embeddings()) is nn.Linear:
+        change_class(head, derived(Head, nn.Linear))
+
+
+def _keep_logits(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, (Head, WithoutLogits)) and type(module) is module._exact_type:
+            change_class(module, module._original)
+
+
 def convert(
     model: _Model,
     recipe: Recipe | str = "speculative",
     filter: Callable[[str, nn.Module], bool] | None = None,
+    *,
+    logits: bool = True,
 ) -> _Model:
     """Swaps the model's norms and linear layers for fuse8's, in place, and returns it.
 
-    Parameters, their names and their ties stay as they are. In Hugging Face's GPT-2, Llama, Mistral and Qwen,
-    each block's norms, projections and activation are also fused. It warns if most weights stay as they were.
+    Parameters, their names and their ties stay as they are. Each block is fused at its first call, by
+    what it computes, and a language model of transformers gets fuse8's loss. It warns if most weights stay as
+    they were.
 
     Args:
         model: Any module. Converting it again changes the recipe.
         recipe: A `Recipe`, or "speculative", "current", "delayed", "block" or "mxfp8".
         filter: Takes each candidate's name and module, and says whether to swap it. The default swaps all but
             output heads and routers. A filter of your own decides about those too.
+        logits: If False, such a language model returns `logits=None` when it is given labels. Its head and its
+            loss then run together in chunks, which saves the logits' memory.
     """
     check_model("convert", model)
     if filter is not None and not callable(filter):
         raise TypeError(f"convert: filter is {filter!r}, but it must be a function of a name and a module")
     chosen = to_recipe("convert", recipe)
+    language_models = {module: loss for module in model.modules() if (loss := losses.replacement(module))}
+    if not logits and not language_models:
+        raise ValueError(
+            f"convert: logits is False, but that needs a language model of transformers with its usual loss, and "
+            f"this {type(model).__name__} has none; a model of your own can call linear_cross_entropy"
+        )
     skipped = set(recognize.out_of_reach(model))
     if filter is None:
         skipped |= recognize.heads(model) | recognize.routers(model)
@@ -61,10 +88,13 @@ def convert(
         and (kind := recognize.new_class(module)) is not None
         and (filter is None or filter(name, module))
     ]
+    _keep_logits(model)
     for module, kind in swaps:
         _swap(module, kind, chosen)
+    make_blocks(model)
+    for module, loss in language_models.items() if swaps or not logits else ():
+        _set_loss(module, loss, logits)
     for module in model.modules():
-        fuse(module)
         for name, child in module.named_children():
             adapters.note_child(module, name, child)
 
@@ -100,6 +130,8 @@ def revert(model: _Model) -> _Model:
     check_model("revert", model)
     for module in model.modules():
         adapters.forget(module)
+        if losses.has_our_loss(module):
+            del module._loss_function
         kind, added = _ORIGINALS.get(type(module)), ["_fp8", "_defer"]
         if isinstance(module, Derived):
             kind = module._original if type(module) is module._exact_type else None
@@ -110,4 +142,10 @@ def revert(model: _Model) -> _Model:
             module._buffers = dict(module._buffers)
             for name in added:
                 vars(module).pop(name, None)
+    if left := [name or "the model" for name, m in model.named_modules() if isinstance(m, FP8Module)]:
+        warnings.warn(
+            f"revert: {', '.join(left)} stayed in FP8, since their classes derive from fuse8's; remove any "
+            "parametrization first",
+            stacklevel=2,
+        )
     return model

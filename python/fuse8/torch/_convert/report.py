@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fuse8.torch._capture.block import Block, capture_of, obstacle, parts_of
 from fuse8.torch._convert import recognize
-from fuse8.torch._convert.blocks import MLP, Block
+from fuse8.torch._convert.logits import WithoutLogits
+from fuse8.torch._convert.losses import has_our_loss
 from fuse8.torch._nn.fused import LayerNormLinear, LayerNormMLP
 from fuse8.torch._nn.linear import FP8Module, can_join
 from fuse8.torch._nn.norm import NormModule, norm_step
@@ -56,51 +58,66 @@ def _apart(model: nn.Module) -> dict[nn.Module, str]:
 def fp8_share(model: nn.Module) -> float | None:
     """None if the model has no such weights."""
     apart = _apart(model)
+    # A parametrization holds its layer's weight.
+    in_fp8 = {
+        part for module in model.modules() if isinstance(module, FP8Module) for part in module.modules()
+    }
     weights = {
-        id(w): (w.numel(), isinstance(m, FP8Module))
-        for m in model.modules()
-        if m not in apart
-        for w in _matrices(m)
+        id(w): (w.numel(), m in in_fp8) for m in model.modules() if m not in apart for w in _matrices(m)
     }
     total = sum(size for size, _ in weights.values())
     return sum(size for size, is_fp8 in weights.values() if is_fp8) / total if total else None
 
 
-def _chains(module: Any) -> Iterator[tuple[list[Any], bool]]:
-    """The parts of each chain that a module could run, and whether a call would run it now."""
+def _fusions(
+    module: Any, found: dict[nn.Module, str], prefix: str = ""
+) -> Iterator[tuple[str, str, str, int]]:
+    """Notes in `found` what each part joins, and gives a row for each outermost block that has something to say."""
     if isinstance(module, (LayerNormLinear, LayerNormMLP)):
-        norm, *layers = module.children()
-        yield [norm, *layers], norm_step(norm) is not None and can_join(*([layer] for layer in layers))
-    if isinstance(module, MLP):
-        yield [getattr(module, name) for name in module._parts], module._fusion() is not None
-    for route in module._routes() if isinstance(module, Block) else ():
-        consumer = getattr(module, route.consumer)
-        layers = [getattr(consumer, name) for name in route.layers if hasattr(consumer, name)]
-        yield [getattr(module, route.norm), consumer, *layers], module._hand_over(route) is not None
-
-
-def _fusions(model: nn.Module) -> dict[nn.Module, str]:
-    found: dict[nn.Module, str] = {}
-    for parts, runs in (chain for module in model.modules() for chain in _chains(module)):
-        why = (
-            "a part has a hook"
-            if any(map(has_hooks, parts))
-            else "a part is wrapped, left out or has no kernel"
-        )
-        for part in parts:
-            if runs or part not in found:
-                found[part] = "fused" if runs else f"not fused: {why}"
-    return found
+        norm, *layers = parts = list(module.children())
+        runs = norm_step(norm) is not None and can_join(*layers)
+        why = "a part has a hook" if any(map(has_hooks, parts)) else "a part is wrapped or left out"
+        found |= dict.fromkeys(parts, "fused" if runs else f"not fused: {why}")
+    if isinstance(module, Block):
+        parts = parts_of(module)
+        capture, why = capture_of(module, parts), obstacle(parts)
+        if not why and (capture is None or (capture.left is None and not capture.refusals)):
+            found |= dict.fromkeys([module, *parts], "fused at its block's first call")
+            return
+        if not why and capture.left is not None:
+            for name, part in module.named_modules():
+                if name in capture.chains and (len(capture.chains[name]) > 1 or isinstance(part, Block)):
+                    found[part] = "fused: " + ", ".join(capture.chains[name])
+            if parts:
+                yield prefix, "captured", "PyTorch runs " + (", ".join(capture.left) or "nothing"), 0
+            return
+        why = why or "it cannot be captured: " + next(iter(capture.refusals.values()))
+        found |= dict.fromkeys([module, *parts], f"not fused: {why}")
+        yield prefix, "its own code", why, 0
+    for name, child in module.named_children():
+        yield from _fusions(child, found, f"{prefix}.{name}".lstrip("."))
 
 
 def _rows(model: nn.Module) -> Iterator[tuple[str, str, str, int]]:
-    fusions = _fusions(model)
+    fusions: dict[nn.Module, str] = {}
+    yield from _fusions(model, fusions)
     reasons = (
         dict.fromkeys(recognize.routers(model), "a router") | _apart(model) | recognize.out_of_reach(model)
     )
     for name, module in model.named_modules():
         size = sum(weight.numel() for weight in _matrices(module))
-        if isinstance(module, (FP8Module, NormModule)):
+        if has_our_loss(module):
+            note = "with the head, in chunks" if isinstance(module, WithoutLogits) else "on the logits"
+            yield f"{name}.loss_function".lstrip("."), "fuse8 loss", note, 0
+        if (
+            isinstance(module, Block)
+            and not module._modules
+            and "norm" in fusions.get(module, "").split(":")[-1]
+        ):
+            yield name, "fuse8 norm", fusions[module], 0
+        elif isinstance(module, Block) and not module._modules and "first call" in fusions.get(module, ""):
+            yield name, "not run yet", "if it is a norm, it is " + fusions[module], 0
+        elif isinstance(module, (FP8Module, NormModule)):
             runs = f"FP8 {module.recipe.name}" if isinstance(module, FP8Module) else "fuse8 norm"
             yield name, runs, fusions.get(module, "on its own"), size
         elif module in reasons and size:

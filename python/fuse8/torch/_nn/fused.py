@@ -3,13 +3,12 @@
 Their parts are ordinary modules. If one is wrapped, as by LoRA, or has hooks, they are called in turn.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from fuse8.torch._activations import unfused
 from fuse8.torch._checks import check_choice
 from fuse8.torch._library import ACTIVATIONS, GATED_ACTIVATIONS, NORMS
 from fuse8.torch._nn.linear import Linear, can_join, checked_recipe, project
@@ -17,16 +16,6 @@ from fuse8.torch._nn.norm import LayerNorm, RMSNorm, norm_step
 from fuse8.torch._recipes import Recipe
 
 _Device = torch.device | str | int | None
-
-# In the order of `fuse8::Activation`.
-_UNFUSED_ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (
-    lambda x: functional.gelu(x, approximate="tanh"),
-    lambda x: x * torch.sigmoid(1.702 * x),
-    functional.silu,
-    functional.relu,
-    lambda x: functional.relu(x).square(),
-    torch.sigmoid,
-)
 
 
 def _new_norm(
@@ -63,9 +52,9 @@ class LayerNormLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         parts: Any = self._modules  # Much faster than attributes.
-        norm, layers = norm_step(parts.get("norm")), [parts.get("linear")]
-        if norm is not None and can_join(layers):
-            return project("LayerNormLinear", input, norm, layers)
+        norm, layer = norm_step(parts.get("norm")), parts.get("linear")
+        if norm is not None and can_join(layer):
+            return project("LayerNormLinear", input, norm, layer)
         output: Tensor = self.linear(self.norm(input))
         return output
 
@@ -73,9 +62,10 @@ class LayerNormLinear(nn.Module):
 class LayerNormMLP(nn.Module):
     """`fc2(activation(fc1(norm(x))))`, with a LayerNorm or, for `norm="rms"`, an RMSNorm.
 
-    `activation` is "gelu" (the tanh form), "qgelu", "silu", "relu", "srelu" or "sigmoid", or a gated form:
-    "geglu", "qgeglu", "swiglu", "reglu", "sreglu" or "glu". For those, `fc1` has `2 * ffn_size` outputs, and
-    the activation of the first half multiplies the second. `bias` applies to both layers and the LayerNorm.
+    `activation` is "gelu" (the tanh form), "exact_gelu", "qgelu", "silu", "relu", "srelu", "sigmoid" or
+    "clamped_swish", or a gated form: "geglu", "exact_geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu" or
+    "clamped_swiglu". For those, `fc1` has `2 * ffn_size` outputs, and the activation of the first half
+    multiplies the second. `bias` applies to both layers and the LayerNorm.
     """
 
     def __init__(
@@ -102,17 +92,12 @@ class LayerNormMLP(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         parts: Any = self._modules  # Much faster than attributes.
-        norm, layers, last = norm_step(parts.get("norm")), [parts.get("fc1")], parts.get("fc2")
-        if norm is not None and can_join(layers, [last]):
-            return project("LayerNormMLP", input, norm, layers, (self.activation, last))
+        norm, first, last = norm_step(parts.get("norm")), parts.get("fc1"), parts.get("fc2")
+        if norm is not None and can_join(first, last):
+            return project("LayerNormMLP", input, norm, first, (self.activation, last))
         hidden = self.fc1(self.norm(input))
-        f = _UNFUSED_ACTIVATIONS[ACTIVATIONS[self.activation]]
-        if self.activation in GATED_ACTIVATIONS:
-            a, b = hidden.chunk(2, dim=-1)
-            hidden = f(a) * b
-        else:
-            hidden = f(hidden)
-        output: Tensor = self.fc2(hidden)
+        halves = hidden.chunk(2, dim=-1) if self.activation in GATED_ACTIVATIONS else (hidden,)
+        output: Tensor = self.fc2(unfused(self.activation, *halves))
         return output
 
     def extra_repr(self) -> str:

@@ -30,6 +30,11 @@ class NormModule(nn.Module):
     # The class of transformers that `convert` found, if it was one.
     _original: Any = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "variance_epsilon":  # What transformers calls it.
+            self.eps = value
+
     def _is_patched(self) -> bool:
         return self._original is not None and not origin(self._original)
 

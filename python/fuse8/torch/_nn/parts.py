@@ -35,6 +35,10 @@ def origin(kind: Any) -> str:
     return _origins[forward]
 
 
+def _is_own(method: Any, module: nn.Module) -> bool:
+    return getattr(method, "__func__", None) is type(module).forward and method.__self__ is module
+
+
 def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:
     """Whether calling the module does more than run its class's forward method."""
     return bool(
@@ -47,10 +51,7 @@ def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
         # transformers 4 patches `forward` to record outputs, and then puts the bound method in its place.
-        or (
-            "forward" in module.__dict__
-            and getattr(module.forward, "__func__", None) is not type(module).forward
-        )
+        or ("forward" in module.__dict__ and not _is_own(module.forward, module))
     )
 
 

@@ -46,10 +46,7 @@ class History:
     """
 
     def __init__(self, recipe: DelayedScaling) -> None:
-        with torch.inference_mode(False):
-            table = torch.zeros(recipe.history_length + 1, ROLES, dtype=torch.float32, device="cpu")
-            table[-1] = 1
-        self.__setstate__({"recipe": recipe, "table": table})
+        self.__setstate__({"recipe": recipe, "table": torch.empty(0, device="meta")})
 
     def __getstate__(self) -> dict[str, Any]:
         return {"recipe": self.recipe, "table": self.table}
@@ -59,6 +56,11 @@ class History:
         self.table: Tensor = state["table"]
         number = secrets.randbits(63)
         with torch.inference_mode(False):
+            if self.table.is_meta:
+                self.table = torch.zeros(
+                    self.recipe.history_length + 1, ROLES, dtype=torch.float32, device="cpu"
+                )
+                self.table[-1] = 1
             self.key = torch.tensor([number], device="cpu")
         self.awaits_weight = False
         self._schedule = schedules.own
@@ -119,7 +121,7 @@ class History:
     def _period_of(self, node: int) -> _Period | None:
         """When the pass that this node recomputes first ran."""
         periods = [*self._past, self._now] if self._now is not None else self._past
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:  # type: ignore[attr-defined]
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
             # A reentrant checkpoint's node is made before its pass.
             return next((period for period in periods if node < period.end), None)
         return next((period for period in reversed(periods) if period.first <= node), None)

@@ -1,0 +1,109 @@
+#include "signature.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "description.hpp"
+
+namespace fuse8::python {
+
+Signature::Signature(std::string name, std::int64_t width, Arg steps, Arg recipe, Arg dtype, Arg inputs,
+                     bool recording)
+    : name_(std::move(name)) {
+  const std::vector<Step> listed = to_steps(steps);
+  const DType input_dtype = checked("the input", inputs[0][0]);
+  ChainOptions options{to_recipe(recipe), checked("autocast's dtype", dtype), input_dtype};
+  options.name = name_;
+  const Chain whole(width, listed, options);
+  for (const Arg input : inputs) wanted.push_back(recording && nb::cast<bool>(input[2]));
+  has_backward = std::ranges::count(wanted, true) > 0;
+  for (std::size_t place = 0; place < whole.inputs().size();) {
+    place += add_group(whole.inputs(), place, listed, inputs, options.frozen);
+  }
+  chain_.emplace(width, listed, options);
+  for (const ChainTensor& out : chain().outputs())
+    outputs.push_back({{out.rows, out.cols}, out.dtype.value()});
+  list_kept();
+  const Quantizer& weight = options.recipe.weight;
+  guesses = weight.exponent_step > 0 && !weight.format.is_blockwise();
+}
+
+std::int64_t Signature::flops(bool is_backward) const {
+  std::int64_t total = 0;
+  for (const auto& [first, count] : weights_) {
+    const bool passes_on = std::count(wanted.begin(), wanted.begin() + first, true) > 0;
+    for (const ChainTensor& weight : chain().inputs().subspan(first, count)) {
+      total += 2 * weight.rows * weight.cols * (is_backward ? int{passes_on} + int{weight.has_grad} : 1);
+    }
+  }
+  return total;
+}
+
+DType Signature::checked(const std::string& what, Arg dtype) const {
+  if (is_high_precision(to_dtype(dtype))) return to_dtype(dtype);
+  refuse("{} is {}, but it must be torch.float32, torch.float16 or torch.bfloat16", what, dtype);
+}
+
+void Signature::check_input(const ChainTensor& tensor, Arg description, bool is_weight,
+                            bool is_wanted) const {
+  if (tensor.dtype != DType::I64) checked(tensor.name, description[0]);
+  const int dims = nb::cast<int>(description[1]);
+  const int needed = is_weight ? 2 : tensor.rows < 0 ? std::max(dims, 1) : 1;
+  if (dims != needed) refuse("{} has {} dimensions, but it needs {}", tensor.name, dims, needed);
+  if (is_wanted && !tensor.has_grad) refuse("{} requires a gradient, but it must be a constant", tensor.name);
+}
+
+// Checks the group that starts at `first`, and returns its size.
+std::size_t Signature::add_group(std::span<const ChainTensor> tensors, std::size_t first,
+                                 const std::vector<Step>& steps, Arg inputs, std::vector<int>& frozen) {
+  const ChainTensor& leader = tensors[first];
+  const Step* const own = leader.step < 0 ? nullptr : &steps[leader.step];
+  const auto* linear = std::get_if<step::Linear>(own);
+  const std::size_t count = linear == nullptr ? 1 : linear->outputs.size();
+  const bool is_weight = (linear != nullptr || std::get_if<step::LinearLoss>(own) != nullptr) &&
+                         tensors[first - 1].step != leader.step;
+  const bool is_matrix = is_weight || leader.rows < 0;
+  if (is_weight) weights_.push_back({first, count});
+  if (is_weight && linear != nullptr) linears.emplace_back(first, count);
+  if (leader.dtype == DType::I64) labels = first;
+  std::int64_t size = 0;
+  bool is_computed = false;
+  for (std::size_t place = first; place < first + count; ++place) {
+    check_input(tensors[place], inputs[place], is_weight, wanted.at(place));
+    size += is_matrix ? tensors[place].rows : tensors[place].cols;
+    is_computed = is_computed || wanted[place];
+  }
+  if (is_computed && own != nullptr && leader.rows == ChainTensor::kTokens) {
+    const auto is_add = [](const Step& later) { return std::holds_alternative<step::Add>(later); };
+    const bool ends = std::all_of(steps.begin() + leader.step, steps.end(), is_add);
+    const bool starts =
+        leader.step == 0 && !is_add(*own) && wanted[0] && std::ranges::none_of(steps, [](const Step& other) {
+          return std::holds_alternative<step::Add>(other) && std::get<step::Add>(other).skip;
+        });
+    if (ends || starts) (ends ? like_result : like_input).push_back(first);
+    is_computed = !ends && !starts;
+  }
+  for (std::size_t place = first; place < first + count && !is_computed; ++place) {
+    frozen.push_back(static_cast<int>(place));
+  }
+  if (is_computed) {
+    groups.push_back({first, count});
+    results.push_back({is_matrix ? Shape{size, leader.cols} : Shape{size}, to_dtype(inputs[first][0])});
+  }
+  return count;
+}
+
+// A layer's state is found by its weights, so backward always gets those.
+void Signature::list_kept() {
+  std::vector<bool> is_kept;
+  for (const auto tensors : {chain().inputs(), chain().outputs()}) {
+    for (const ChainTensor& tensor : tensors) is_kept.push_back(tensor.read_by_backward);
+  }
+  for (const auto& [first, count] : linears) std::fill_n(is_kept.begin() + first, count, true);
+  for (std::size_t place = 0; place < is_kept.size(); ++place) {
+    if (is_kept[place]) kept.push_back(place);
+  }
+}
+
+}  // namespace fuse8::python

@@ -1,0 +1,124 @@
+"""A module whose forward method is captured, whenever nobody could tell the difference."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from fuse8.torch._capture.cache import EmptyCache, is_cache, is_empty_for
+from fuse8.torch._chain.autograd import are_plain
+from fuse8.torch._convert.classes import Derived
+from fuse8.torch._library import capturing, constant_to_compiler
+from fuse8.torch._nn.parts import has_hooks
+from fuse8.torch._state.contexts import is_disabled, outside_spans
+
+_captures: dict[Any, Any] = {}
+
+
+def _is_idle(hook: Any) -> bool:
+    """transformers leaves hooks on attention modules, which act only while their outputs are asked for."""
+    collecting = sys.modules.get("transformers.utils.output_capturing")
+    if collecting is None or getattr(hook, "__globals__", None) is not vars(collecting):
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "key" in cells and cells["key"].cell_contents not in (collecting._active_collector.get() or ())
+
+
+def parts_of(block: nn.Module) -> list[nn.Module]:
+    """`modules()` without the block itself, and much faster."""
+    parts = [part for part in block._modules.values() if part is not None]
+    for part in parts:
+        if part._modules:
+            parts += [child for child in part._modules.values() if child is not None and child not in parts]
+    return parts
+
+
+def obstacle(parts: list[nn.Module]) -> str:
+    """Why a graph may not stand for these modules' calls; "" if it may."""
+    for part in parts:
+        if has_hooks(part, False) or (
+            part._forward_hooks and not all(map(_is_idle, part._forward_hooks.values()))
+        ):
+            return "a part has a hook"
+        if part._compiled_call_impl is not None or "_orig_mod" in part._modules:
+            return "a part is compiled on its own"
+    return ""
+
+
+def capture_of(block: Any, parts: list[nn.Module], create: bool = False) -> Any:
+    # A class may get another method at any time.
+    kinds = [type(part) for part in parts]
+    originals = [
+        vars(part).get("_original") or vars(kind).get("_original", kind)
+        for part, kind in zip(parts, kinds, strict=True)
+    ]
+    key = block._original, *kinds, *[kind.forward for kind in (block._original, *originals)]
+    if key not in _captures and create:
+        from fuse8.torch._capture.capture import Capture  # It imports Dynamo, which is slow.
+
+        _captures[key] = Capture(block._original.__name__)
+    return _captures.get(key)
+
+
+@constant_to_compiler
+def _join_compilation() -> None:
+    from fuse8.torch._capture.capture import rewrite_current_graph
+
+    rewrite_current_graph()
+
+
+@_disable_dynamo
+def _try_graph(block: "Block", args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
+    """Whether a graph ran, and its result. If none did, the second is None or what to do once own code has."""
+    values = [*args, *kwargs.values()]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if not tensors or not are_plain(tensors) or forward_ad._current_level >= 0 or is_disabled(block):
+        return False, None
+    parts, caches = parts_of(block), [value for value in values if is_cache(value)]
+    if obstacle(parts) or torch._C._are_functorch_transforms_active():
+        return False, None
+    if len(caches) > 1 or (caches and not is_empty_for(caches[0], [block, *parts])):
+        return False, None
+    stand_in = EmptyCache()
+    if caches:
+        args = tuple([stand_in if value is caches[0] else value for value in args])
+        kwargs = {name: stand_in if value is caches[0] else value for name, value in kwargs.items()}
+    capture = capture_of(block, parts, create=True)
+    missed = sys.modules[type(capture).__module__].MISSED
+    result = outside_spans(capture.replay, block, args, kwargs)
+    if result is missed:
+        kind = block.training, torch.is_grad_enabled(), *map(type, values)
+        if kind in capture.refusals or capturing(tensors[0]):
+            return False, None
+        hooked = [part for part in parts if part._forward_hooks]
+        result, reason = outside_spans(capture.record, block, args, kwargs, hooked)
+        if result is missed:
+            return False, lambda: capture.refusals.update({kind: reason})
+    if caches:
+        if any(leaf is stand_in for leaf in tree_leaves(result)):
+            result = torch.utils._pytree.tree_map_only(EmptyCache, lambda _: caches[0], result)
+        stand_in.pass_on(caches[0])
+    return True, result
+
+
+class Block(Derived):
+    def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if torch.compiler.is_dynamo_compiling() and not is_disabled(self):
+                _join_compilation()
+            return self._own_forward(*args, **kwargs)
+        ran, result = _try_graph(self, args, kwargs)
+        if ran:
+            return result
+        output = self._own_forward(*args, **kwargs)
+        # A call that was simply wrong has raised by now, and says nothing about the next.
+        if result is not None:
+            result()
+        return output

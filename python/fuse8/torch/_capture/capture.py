@@ -1,0 +1,114 @@
+"""Has TorchDynamo capture a block, with a back end that only swaps parts of the graph for chains.
+
+Dynamo's guards decide whether a graph suits a call. Nothing is generated or compiled.
+"""
+
+import threading
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx import GraphModule
+
+from fuse8.torch._capture import nodes
+from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
+
+MISSED = object()
+# A block whose code reads its own number needs a graph for each. Blocks that FSDP2 manages differ like others.
+_SETTINGS = {
+    "recompile_limit": 128,
+    "accumulated_recompile_limit": 256,
+    "optimize_ddp": False,
+    "skip_fsdp_guards": False,
+}
+_lock = threading.RLock()
+_NOT_WORK = nodes.LAYOUTS | {"size", "unsafe_split_with_sizes", ""}
+
+
+def _entry(block: Any, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return MISSED
+    return block._own_forward(*args, **kwargs)
+
+
+class Capture:
+    """The graphs of all the blocks that are built alike.
+
+    Attributes:
+        chains: For each part of the block, the steps of the chain that it joined in the last graph.
+        left: The operations of that graph that PyTorch runs.
+        refusals: For each kind of call that could not be captured, the reason.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.chains: dict[str, list[str]] = {}
+        self.left: list[str] | None = None
+        self.refusals: dict[Any, str] = {}
+        # Dynamo keeps its graphs with the code, and what it learns of changing sizes with the code's name.
+        entry = types.FunctionType(_entry.__code__.replace(co_name=f"{name}_{id(self):x}"), globals())
+        self.replay: Callable[..., Any] = torch._dynamo.run(entry)  # type: ignore[no-untyped-call]
+        self._entry = entry
+
+    def record(
+        self, block: nn.Module, args: Any, kwargs: Any, hooked: Sequence[nn.Module]
+    ) -> tuple[Any, str]:
+        """Captures the call and runs it. If that cannot be done, nothing has run: `MISSED`, and the reason."""
+        with _lock, ExitStack() as stack:
+            stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+            for module in hooked:  # Their hooks are idle, but cannot be traced.
+                stack.callback(setattr, module, "_forward_hooks", module._forward_hooks)
+                module._forward_hooks = type(module._forward_hooks)()
+            compiled = torch.compile(self._entry, backend=_Backend(self), fullgraph=True)
+            try:
+                return compiled(block, args, kwargs), "TorchDynamo is switched off"
+            except (TorchDynamoException, FailOnRecompileLimitHit) as error:
+                cause = getattr(error, "inner_exception", error)
+                return MISSED, str(cause).strip().partition("\n")[0] or type(cause).__name__
+
+
+class _Backend:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    def __call__(self, module: GraphModule, _inputs: Any) -> Callable[..., Any]:
+        if depends_on_strides(module) or any(
+            "flex_attention" in str(node.target) for node in module.graph.nodes
+        ):
+            raise NotImplementedError("it has kernels of its own, which only torch.compile can capture")
+        chains = rewrite(module)
+        self._capture.chains = {name: chain.kinds for chain in chains for name in chain.modules}
+        work = (node for node in module.graph.nodes if isinstance(nodes.example(node), torch.Tensor))
+        names = (nodes.name_of(node) for node in work)
+        self._capture.left = list(dict.fromkeys(name for name in names if name not in _NOT_WORK))
+        return module.forward
+
+
+class _Rewriting:
+    """A user's back end, behind the rewriting."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def __call__(self, module: GraphModule, inputs: Any) -> Any:
+        rewrite(module)
+        return self._backend(module, inputs)
+
+
+def rewrite_current_graph() -> None:
+    """While Dynamo traces a block for `torch.compile`: has its graph rewritten before it is compiled."""
+    output = InstructionTranslator.current_tx().output
+    is_ours = output.root_tx.f_code.co_filename == __file__
+    if not is_ours and not output.export and not isinstance(output.compiler_fn, _Rewriting):
+        output.compiler_fn = _Rewriting(output.compiler_fn)
