@@ -9,7 +9,7 @@ namespace fuse8 {
 
 /// A packed row is `groups` runs of heads: in each, `queries` of q, `keys` of k and `values` of v.
 struct Heads {
-  int size = 0;     ///< From 1 to 2048.
+  int size = 0;     ///< From 1 to 512.
   int queries = 0;  ///< At least 1.
   int keys = 0;
   int values = 0;

@@ -12,7 +12,7 @@
 namespace fuse8 {
 
 /// What one RMSNorm of q or k covers. With `AllHeads`, q, k and v may each be up to 8192 wide, where a head
-/// counts as a multiple of 16.
+/// counts as a power of two from 16 on.
 enum class NormSpan : std::uint8_t { None, Head, AllHeads };
 
 /// RMSNorms of q and of k, before they turn.

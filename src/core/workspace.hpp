@@ -55,14 +55,14 @@ constexpr std::size_t norm_backward_workspace_bytes(std::int64_t rows, std::int6
   return partials_bytes(2 * max_backward_shares(rows, sm_budget), cols);
 }
 
-// The backward pass of the norms of q and k splits the rows into this many shares, enough for 2^16 threads
-// with 16 elements each. Every share has a row of partial sums for each head.
+// The backward pass of the norms of q and k splits the rows into at most this many shares, enough to fill a
+// GPU. Each has a row of partial sums for every head, and two more rows round that up.
 constexpr std::int64_t qk_norm_shares(const Heads& heads, std::int64_t rows) {
   return std::min(rows,
-                  std::max<std::int64_t>((std::int64_t{1} << 20) / (heads.q_cols() + heads.k_cols()), 1));
+                  std::max<std::int64_t>((std::int64_t{9} << 18) / (heads.q_cols() + heads.k_cols()), 1));
 }
 constexpr std::size_t qk_norm_workspace_bytes(const Heads& heads, std::int64_t rows) {
-  return partials_bytes(qk_norm_shares(heads, rows) * heads.groups * (heads.queries + heads.keys),
+  return partials_bytes(qk_norm_shares(heads, rows) * heads.groups * (heads.queries + heads.keys) + 2,
                         heads.size);
 }
 

@@ -41,7 +41,10 @@ void CudaEngine::loss_gradient(const LossBackward& args, const float* count, con
   LossParams params = to_params(args, args.dloss, options, context);
   params.count = count;
   params.dlogits = to_out(args.dlogits);
-  const bool is_aligned = all_aligned(args.logits, args.dlogits);
+  // Each row may have any alignment, if its gradient has the same.
+  const auto address = [](const char* data) { return reinterpret_cast<std::uintptr_t>(data); };
+  const bool is_aligned = (address(params.logits.data) - address(params.dlogits.data)) % 16 == 0 &&
+                          (params.logits.pitch - params.dlogits.pitch) % 16 == 0;
   const Shape shape{params.rows * numerics::ceil_div(params.cols, kLossPiece), kLossThreads,
                     shift_bytes(kLossThreads, is_aligned)};
   Queue(args.logits.device, context).launch(loss_gradient_kernel({params.dtype, is_aligned}), shape, params);

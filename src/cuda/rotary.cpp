@@ -6,24 +6,31 @@
 namespace fuse8::cuda {
 namespace {
 
-constexpr int kUsualThreads = 256;
+static_assert(numerics::kWidestHead == 32 * kUnit, "a head fits a warp");
+static_assert(2 * numerics::kWidestSpan <= kMostRotaryWarps * kBackwardSteps * numerics::kWidestHead,
+              "q and k fit a block");
 
+// It lacks the shares and the blocks.
 template <class Args>
-RotaryParams to_params(const Args& args, bool takes_v, std::int64_t shares, const Context& context) {
+RotaryParams to_params(const Args& args, int steps, bool takes_v, const Context& context) {
   const Heads& heads = args.heads;
+  const auto lanes = std::bit_ceil(static_cast<unsigned>(numerics::ceil_div(heads.size, kUnit)));
+  const auto runs = [&](int count) {
+    return static_cast<int>(numerics::ceil_div(std::int64_t{heads.groups} * count, steps * 32 / lanes));
+  };
+  const int before_v = runs(heads.queries) + runs(heads.keys);
   return {.turning = to_turning(heads, args.rotation),
           .dtype = args.x.dtype,
           .x = to_in(args.x),
-          .counts = {heads.groups * heads.queries, heads.groups * heads.keys,
-                     takes_v ? heads.groups * heads.values : 0},
           .span = args.norm.span,
           .epsilon = args.norm.epsilon,
           .gammas = {to_in(args.norm.q_gamma), to_in(args.norm.k_gamma)},
           .gamma_dtype = args.norm.q_gamma.dtype,
           .gamma_mode = args.norm.gamma_mode,
-          .rows = args.x.rows,
-          .shares = shares,
-          .units = Divisor(static_cast<std::uint32_t>(numerics::ceil_div(heads.size, kUnit))),
+          .rows = static_cast<std::uint32_t>(args.x.rows),
+          .lane_bits = std::countr_zero(lanes),
+          .first_run = {0, runs(heads.queries), before_v},
+          .runs = Divisor(static_cast<std::uint32_t>(before_v + (takes_v ? runs(heads.values) : 0))),
           .noop = context.noop};
 }
 
@@ -33,48 +40,53 @@ Variant to_variant(const Args& args, const Views&... others) {
                             all_aligned(args.x, args.norm.q_gamma, args.norm.k_gamma, others...)};
 }
 
-// Runs of about equal length, and as many rows of them as fill a block.
-void launch(const Queue& queue, Kernel<RotaryParams> kernel, RotaryParams params) {
-  const int units = static_cast<int>(params.units.value);
-  const auto [q, k, v] = params.counts;
-  std::int64_t runs = numerics::ceil_div(q + k + v, std::max(kUsualThreads / 4 / units, 1));
-  params.run = static_cast<int>(numerics::ceil_div(q + k + v, runs));
-  if (params.span == NormSpan::AllHeads) {
-    runs = v > 0 ? 3 : 2;
-    params.run = std::max({q, k, v});
-  }
-  const int threads = params.run * units;
-  const int bands = std::max(kUsualThreads / threads, 1);
-  params.runs = Divisor(static_cast<std::uint32_t>(runs));
-  params.items = static_cast<std::uint32_t>(runs * numerics::ceil_div(params.shares, bands));
-  if (params.items > 0) queue.launch(kernel, {params.items, threads, 0, bands}, params);
+void launch(const Queue& queue, Kernel<RotaryParams> kernel, RotaryParams& params, int usual_warps) {
+  const int warps = params.span == NormSpan::AllHeads ? static_cast<int>(params.runs.value) : usual_warps;
+  params.blocks =
+      static_cast<std::uint32_t>(numerics::ceil_div(std::int64_t{params.shares} * params.runs.value, warps));
+  if (params.blocks > 0) queue.launch(kernel, {params.blocks, 32, 0, warps}, params);
 }
 
 }  // namespace
 
 void CudaEngine::rotary(const RotaryForward& args, const Context& context) const {
-  RotaryParams params = to_params(args, args.v.present(), args.x.rows, context);
+  RotaryParams params = to_params(args, kForwardSteps, args.v.present(), context);
+  params.shares = params.rows;
   std::ranges::copy(std::array{to_out(args.q), to_out(args.k), to_out(args.v)}, params.out);
   launch(Queue(args.x.device, context),
-         rotary_kernel(to_variant(args, args.q, args.k, args.v), args.norm.span != NormSpan::None), params);
+         rotary_kernel(to_variant(args, args.q, args.k, args.v), args.norm.span != NormSpan::None), params,
+         tuning::kRotaryWarps);
 }
 
 void CudaEngine::qk_norm_backward(const QkNormBackward& args, const Context& context) const {
   const Queue queue(args.x.device, context);
-  RotaryParams params = to_params(args, false, qk_norm_shares(args.heads, args.x.rows), context);
+  RotaryParams params = to_params(args, kBackwardSteps, false, context);
   std::ranges::copy(std::array{to_in(args.dq), to_in(args.dk)}, params.grads);
   std::ranges::copy(std::array{to_out(args.dq_in), to_out(args.dk_in)}, params.out);
+  // As many shares as the card holds at once.
+  const bool spans_all = params.span == NormSpan::AllHeads;
+  const std::int64_t sms = queue.card().sm_count, runs = params.runs.value;
+  const std::int64_t held =
+      spans_all ? kMostRotaryWarps / runs * sms : std::max<std::int64_t>(kMostRotaryWarps * sms / runs, 1);
+  const std::int64_t shares = std::min(held, qk_norm_shares(args.heads, args.x.rows));
+  const std::int64_t rows = spans_all ? shares : numerics::ceil_div(shares * runs, kMostRotaryWarps);
+  params.shares = static_cast<std::uint32_t>(shares);
   params.partials[0] = workspace_start<float>(context.workspace);
-  params.partials[1] = params.partials[0] + params.shares * params.counts[0] * partial_pitch(args.heads.size);
-  launch(queue, qk_norm_backward_kernel(to_variant(args, args.dq, args.dk, args.dq_in, args.dk_in)), params);
-  for (const int part : {numerics::kQ, numerics::kK}) {
-    const View& dgamma = part == numerics::kQ ? args.dq_gamma : args.dk_gamma;
-    reduce_columns(queue, {.planes = {{params.partials[part], dgamma.data, dgamma.dtype}},
-                           .plane_count = 1,
-                           .rows = params.shares * (params.span == NormSpan::Head ? params.counts[part] : 1),
-                           .cols = dgamma.cols,
-                           .noop = context.noop});
-  }
+  params.partials[1] = params.partials[0] + rows * partial_pitch(args.norm.q_gamma.cols);
+  launch(queue,
+         qk_norm_backward_kernel(to_variant(args, args.dq, args.dk, args.dq_in, args.dk_in), params.span),
+         params, kMostRotaryWarps);
+
+  const View &of_q = args.dq_gamma, &of_k = args.dk_gamma;
+  const ReduceParams::Plane q{params.partials[0], of_q.data, of_q.dtype},
+      k{params.partials[1], of_k.data, of_k.dtype};
+  const int together = of_q.cols == of_k.cols ? 1 : 0;
+  reduce_columns(
+      queue,
+      {.planes = {q, k}, .plane_count = 1 + together, .rows = rows, .cols = of_q.cols, .noop = context.noop});
+  reduce_columns(
+      queue,
+      {.planes = {k}, .plane_count = 1 - together, .rows = rows, .cols = of_k.cols, .noop = context.noop});
 }
 
 }  // namespace fuse8::cuda

@@ -6,34 +6,36 @@
 
 namespace fuse8::cuda {
 
-// A thread has a unit: 8 pairs of one head.
+// A lane has 8 pairs of a head, so a warp takes one or more heads in a step. Its run is a few steps.
 inline constexpr int kUnit = 2 * kVec;
-inline constexpr int kMostRotaryThreads = 512;
+inline constexpr int kForwardSteps = 4;
+inline constexpr int kBackwardSteps = 2;
+inline constexpr int kMostRotaryWarps = 16;
 
-// threadIdx.x is a unit of a run of heads, and threadIdx.y a share of the rows.
+// A warp's item is a run of the heads of q, k or v, in the rows s, s + shares, and so on. With a norm over
+// all heads, a block is all the runs of one share.
 struct RotaryParams {
   Turning turning;
   DType dtype;
   In x;
   In grads[2];  // Backward's dq and dk.
   Out out[numerics::kParts];
-  int counts[numerics::kParts];  // The heads that the kernel takes.
   NormSpan span;
   float epsilon;
   In gammas[2];
   DType gamma_dtype;
   GammaMode gamma_mode;
   float* partials[2];
-  std::int64_t rows;
-  std::int64_t shares;  // Share s has the rows s, s + shares, and so on.
-  Divisor units;        // In a head.
-  int run;              // Heads in a block. For a norm over all heads, each run is one of q, k and v.
+  std::uint32_t rows;
+  std::uint32_t shares;
+  int lane_bits;  // A head has 2^lane_bits lanes.
+  int first_run[numerics::kParts];
   Divisor runs;
-  std::uint32_t items;
+  std::uint32_t blocks;
   const float* noop;
 };
 
 Kernel<RotaryParams> rotary_kernel(Variant variant, bool has_norm);
-Kernel<RotaryParams> qk_norm_backward_kernel(Variant variant);
+Kernel<RotaryParams> qk_norm_backward_kernel(Variant variant, NormSpan span);
 
 }  // namespace fuse8::cuda

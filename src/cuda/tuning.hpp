@@ -162,6 +162,11 @@ inline std::int64_t backward_blocks(std::int64_t batches, std::int64_t most) {
   return tuned(Knob::BackwardEven, turns <= 24 || even + 2 >= most) ? even : most;
 }
 
+// ---- Rotary embedding
+
+// For each block. Small blocks leave an SM's registers idle for the least time between them.
+inline constexpr int kRotaryWarps = 2;
+
 // ---- The column reduction
 
 // As wide as leaves each thread one round of loads, and the card a block for each SM.

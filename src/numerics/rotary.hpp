@@ -6,8 +6,9 @@
 
 namespace fuse8::numerics {
 
-// The limits of a head, and of all the heads of q, k or v under one norm, each rounded up to 16 elements.
-inline constexpr int kWidestHead = 2048;
+// The limits of a head, and of all the heads of q, k or v under one norm, where a head counts as the next
+// power of two from 16 on.
+inline constexpr int kWidestHead = 512;
 inline constexpr int kWidestSpan = 8192;
 
 enum Part : std::uint8_t { kQ, kK, kV, kParts };

@@ -1,4 +1,6 @@
 #include "numerics/rotary.hpp"
+#include <bit>
+
 #include "core/workspace.hpp"
 #include "ops/check_rotary.hpp"
 #include "ops/trace.hpp"
@@ -115,10 +117,12 @@ void check_heads(const Checker& check, const Heads& heads, int rotated, Pairing 
   check.enumerator("gamma_mode", norm.gamma_mode, GammaMode::ZeroCenteredRounded);
   if (!(norm.epsilon >= 0.0F)) check.refuse("epsilon is {}, but it must be 0 or more", norm.epsilon);
   const std::int64_t most = std::int64_t{heads.groups} * std::max({heads.queries, heads.keys, heads.values});
-  if (norm.span == NormSpan::AllHeads && most * numerics::round_up(heads.size, 16) > numerics::kWidestSpan) {
+  if (norm.span == NormSpan::AllHeads &&
+      most * std::bit_ceil(std::max(static_cast<unsigned>(heads.size), 16U)) > numerics::kWidestSpan) {
     check.refuse(
-        "a norm spans {} heads of {}, but at most {} elements, where a head counts as a multiple of 16", most,
-        heads.size, numerics::kWidestSpan);
+        "a norm spans {} heads of {}, but at most {} elements, where a head counts as a power of two from 16 "
+        "on",
+        most, heads.size, numerics::kWidestSpan);
   }
 }
 

@@ -74,8 +74,8 @@ TEST_P(Rotary, RandomCallsMatchFp64) {
 // More rows than shares, the widest head and the widest span.
 TEST_P(Rotary, LargeCallsMatchFp64) {
   for (const RotarySpec& spec :
-       {RotarySpec{{.heads = {128, 16, 8, 8}, .width = 128, .norm = NormSpan::Head}, 700, 350},
-        RotarySpec{{.heads = {2048, 2, 1, 1}, .width = 2048, .norm = NormSpan::Head}},
+       {RotarySpec{{.heads = {128, 16, 8, 8}, .width = 128, .norm = NormSpan::Head}, 900, 450},
+        RotarySpec{{.heads = {512, 2, 1, 1}, .width = 512, .norm = NormSpan::Head}},
         RotarySpec{{.heads = {128, 64, 8, 8}, .width = 64, .norm = NormSpan::AllHeads}, 240}}) {
     const Trace trace(describe(spec));
     Arena arena(device());

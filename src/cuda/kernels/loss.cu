@@ -13,27 +13,48 @@ namespace {
 
 using numerics::SoftmaxSums;
 
-// A thread's vectors of one piece of a row.
+// Unaligned rows of a dtype that is known, which saves `Loose` its branches.
+template <DType kType>
+struct Shifted : ShiftingReader<2> {
+  static __device__ __forceinline__ DType type(DType /*dtype*/) { return kType; }
+  static __device__ __forceinline__ Raw load(DType /*dtype*/, const Place& at, CachePolicy policy) {
+    return ShiftingReader<2>::load(at, policy);
+  }
+  static __device__ __forceinline__ Vec decode(DType /*dtype*/, const Raw& raw) {
+    return unpack(kType, words(raw));
+  }
+};
+
+// A thread's vectors of one piece of `cols` logits.
 template <class Access>
 class LogitPiece {
  public:
-  __device__ __forceinline__ LogitPiece(const LossParams& params, std::int64_t row, int first, bool wanted)
-      : params_(params), first_(first + static_cast<int>(threadIdx.x) * kVec) {
+  // With `kInner`, the row goes on beyond the piece.
+  template <bool kInner>
+  static __device__ __forceinline__ LogitPiece load(const LossParams& params, const char* row, int first,
+                                                    int cols) {
+    LogitPiece piece(params.dtype, first + static_cast<int>(threadIdx.x) * kVec, cols);
 #pragma unroll
     for (int v = 0; v < kLossVectors; ++v) {
-      const char* const from = row_of(params.logits, row) + std::int64_t{col(v)} * size();
-      raw_[v] = Access::load(params.dtype, {from, wanted ? count(v) : 0, params.logits.end}, streaming());
+      const char* const from = row + piece.col(v) * piece.size();
+      const Place place{from, kInner ? kVec : piece.count(v), kInner ? from + 8 * kVec : params.logits.end};
+      piece.raw_[v] = Access::load(params.dtype, place, streaming());
     }
+    return piece;
   }
 
-  __device__ __forceinline__ int size() const { return element_size<Access>(params_.dtype); }
+  __device__ __forceinline__ int size() const { return element_size<Access>(dtype_); }
   __device__ __forceinline__ int col(int v) const { return first_ + v * kLossThreads * kVec; }
-  __device__ __forceinline__ int count(int v) const { return params_.cols - col(v); }
-  __device__ __forceinline__ Vec values(int v) const { return Access::decode(params_.dtype, raw_[v]); }
+  __device__ __forceinline__ int count(int v) const { return cols_ - col(v); }
+  __device__ __forceinline__ Vec values(int v) const { return Access::decode(dtype_, raw_[v]); }
 
  private:
-  const LossParams& params_;
+  __device__ __forceinline__ LogitPiece(DType dtype, int first, int cols)
+      : dtype_(dtype), first_(first), cols_(cols) {}
+
+  DType dtype_;
   int first_;
+  int cols_;
   typename Access::Raw raw_[kLossVectors];
 };
 
@@ -50,6 +71,7 @@ __device__ __forceinline__ void add_piece(const LogitPiece<Access>& piece, const
                                           SoftmaxSums& sums) {
 #pragma unroll
   for (int v = 0; v < kLossVectors; ++v) {
+    if (!kWhole && piece.count(v) <= 0) break;
     const Vec x = piece.values(v);
     const auto inside = [&](int k) { return kWhole || k < piece.count(v); };
     const Vec z = make_vec([&](int k) { return inside(k) ? logit.value(x[k]) : -INFINITY; });
@@ -99,11 +121,17 @@ __global__ void __launch_bounds__(kLossThreads) row_losses(const __grid_constant
           threadIdx.x == 0 ? load_element(params.dtype, row_of(params.logits, row), label) : 0.0F;
       SoftmaxSums sums;
       int first = 0;
+      const char* const start = row_of(params.logits, row);
 #pragma unroll 1
-      for (; first + kLossPiece <= params.cols; first += kLossPiece) {
-        add_piece<true>(LogitPiece<Access>(params, row, first, true), logit, sums);
+      for (; first + kLossPiece + kVec <= params.cols; first += kLossPiece) {
+        add_piece<true>(LogitPiece<Access>::template load<true>(params, start, first, params.cols), logit,
+                        sums);
       }
-      if (first < params.cols) add_piece<false>(LogitPiece<Access>(params, row, first, true), logit, sums);
+#pragma unroll 1
+      for (; first < params.cols; first += kLossPiece) {
+        add_piece<false>(LogitPiece<Access>::template load<false>(params, start, first, params.cols), logit,
+                         sums);
+      }
       sums = block_sums(sums);
       if (threadIdx.x != 0) return;
       params.log_sum_exp[row] = sums.log_sum_exp();
@@ -112,31 +140,44 @@ __global__ void __launch_bounds__(kLossThreads) row_losses(const __grid_constant
   }
 }
 
+// An aligned access takes the whole vectors in a row's middle, and leaves its two ends to single threads.
 template <class Access>
 __global__ void __launch_bounds__(kLossThreads) loss_gradient(const __grid_constant__ LossParams params) {
   if (!begin_kernel(params.noop)) return;
+  const DType dtype = Access::type(params.dtype);
   const auto across = static_cast<unsigned>(numerics::ceil_div(params.cols, kLossPiece));
   for (std::int64_t item = blockIdx.x; item < params.rows * across; item += gridDim.x) {
     const std::int64_t row = item / across;
+    const int first = static_cast<int>(item - row * across) * kLossPiece;
+    const char* const from = row_of(params.logits, row);
+    char* const to = row_of(params.dlogits, row);
+    const int lead =
+        Access::kAligned
+            ? min(static_cast<int>(-reinterpret_cast<std::uintptr_t>(from) % 16) / size_of(dtype),
+                  params.cols)
+            : 0;
+    const int middle = Access::kAligned ? (params.cols - lead) & -kVec : params.cols;
     const std::int64_t label = label_of(params, row);
     const bool is_ignored = label == params.options.ignore_index;
-    const LogitPiece<Access> piece(params, row, static_cast<int>(item - row * across) * kLossPiece,
-                                   !is_ignored);
+    const auto piece = LogitPiece<Access>::template load<false>(params, from + lead * size_of(dtype), first,
+                                                                is_ignored ? 0 : middle);
     const float dloss = params.losses.data != nullptr ? loss_of(params, row) : 1.0F;
-    const float weight = dloss / (params.count != nullptr ? *params.count : 1.0F);
-    const numerics::RowGradient gradient(params.log_sum_exp[row], weight, params.options.label_smoothing,
-                                         params.cols);
+    const numerics::RowGradient gradient(params.log_sum_exp[row],
+                                         dloss / (params.count != nullptr ? *params.count : 1.0F),
+                                         params.options.label_smoothing, params.cols);
     numerics::visit_logit(params.options, [&](const auto& logit) {
 #pragma unroll
       for (int v = 0; v < kLossVectors; ++v) {
         const Vec x = piece.values(v);
-        const int target = static_cast<int>(label) - piece.col(v);
+        const int col = lead + piece.col(v), target = static_cast<int>(label) - col;
         const Vec dx =
             is_ignored ? Vec{} : make_vec([&](int k) { return gradient.at(logit, x[k], k == target); });
-        store_floats<Access::kAligned, 32>(
-            Access::type(params.dtype),
-            row_of(params.dlogits, row) + std::int64_t{piece.col(v)} * piece.size(), dx, piece.count(v));
+        store_floats<Access::kAligned, 32>(dtype, to + col * size_of(dtype), dx, middle - piece.col(v));
       }
+      const int own = static_cast<int>(threadIdx.x), col = own < lead ? own : own + middle;
+      if (first > 0 || col >= params.cols) return;
+      store_element(dtype, to, col,
+                    is_ignored ? 0.0F : gradient.at(logit, load_element(dtype, from, col), col == label));
     });
   }
 }
@@ -170,6 +211,7 @@ __global__ void __launch_bounds__(kTotalThreads) total_loss(const __grid_constan
 }  // namespace
 
 Kernel<LossParams> row_losses_kernel(Variant variant) {
+  if (!variant.aligned && variant.dtype == DType::BF16) return handle(row_losses<Shifted<DType::BF16>>);
   return visit_access(variant, []<class Access>(Access) { return handle(row_losses<Access>); });
 }
 

@@ -52,6 +52,7 @@ class TileSource<RotaryGrad, Access> {
   static constexpr bool kActivation = false;
   static constexpr int kHalves = 1;
   static constexpr int kRegisters = Access::kRegisters + 4;
+  static constexpr bool kHoldsWeights = true;  // The tables' vectors need as many registers.
 
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& /*target*/,
                                         const Tile& tile)
@@ -83,35 +84,47 @@ class TileSource<RotaryGrad, Access> {
 
   template <class Body>
   __device__ __forceinline__ void specialize(Body&& body) const {
-    body([&](int r, const Fragment& raw) {
-      const Vec own = Access::decode(kType, raw);
-      return at_ < 0 || r >= rows_ ? own : turn_back(r, own);
-    });
+    if (!__any_sync(kAllLanes, at_ >= 0)) {
+      body([&](int /*r*/, const Fragment& raw) { return Access::decode(kType, raw); });
+    } else if (turning_.pairs.halves && turning_.dtype == kType &&
+               __all_sync(kAllLanes, at_ >= 0 && rows_ == kPatchRows)) {
+      // The usual case has no branch between rows, so their loads overlap.
+      body(
+          [&](int r, const Fragment& raw) { return turn_halves_back(r, Access::decode(kType, raw), kType); });
+    } else {
+      body([&](int r, const Fragment& raw) {
+        const Vec own = Access::decode(kType, raw);
+        if (at_ < 0 || r >= rows_) return own;
+        return turning_.pairs.halves ? turn_halves_back(r, own, turning_.dtype)
+                                     : turn_neighbours_back(r, own);
+      });
+    }
   }
 
  private:
   static constexpr DType kType = Access::kDtype;
 
-  __device__ __forceinline__ Vec turn_back(int r, const Vec& own) const {
-    const numerics::Pairs& pairs = turning_.pairs;
+  // The cosines and the sines.
+  __device__ __forceinline__ VecPair angles(int r, DType dtype, int cos_at, int sin_at) const {
     const std::uint32_t position = position_of(turning_, first_row_ + r);
-    const auto angles = [&](int cos_at, int sin_at) {
-      const auto in = [&](DType dtype) {
-        return VecPair{load_vector(dtype, row_of(turning_.cos, position), cos_at),
-                       load_vector(dtype, row_of(turning_.sin, position), sin_at)};
-      };
-      return turning_.dtype == kType ? in(kType) : in(turning_.dtype);
-    };
-    if (pairs.halves) {
-      const int partner = pairs.partner(at_);
-      const Vec other = load_vector(kType, patch_ + r * pitch_, partner - at_);
-      const VecPair table = angles(pairs.angle(at_), pairs.angle(partner));
-      return make_vec([&](int k) {
-        return numerics::turned(own[k], other[k], table.left[k], table.right[k], partner < at_);
-      });
-    }
+    return {load_vector(dtype, row_of(turning_.cos, position), cos_at),
+            load_vector(dtype, row_of(turning_.sin, position), sin_at)};
+  }
+
+  __device__ __forceinline__ Vec turn_halves_back(int r, const Vec& own, DType dtype) const {
+    const numerics::Pairs pairs{turning_.pairs.count, true, turning_.pairs.angle_per_element};
+    const int partner = pairs.partner(at_);
+    const Vec other = load_vector(kType, patch_ + r * pitch_, partner - at_);
+    const VecPair table = angles(r, dtype, pairs.angle(at_), pairs.angle(partner));
+    return make_vec([&](int k) {
+      return numerics::turned(own[k], other[k], table.left[k], table.right[k], partner < at_);
+    });
+  }
+
+  __device__ __forceinline__ Vec turn_neighbours_back(int r, const Vec& own) const {
+    const numerics::Pairs& pairs = turning_.pairs;
     const int angle = pairs.angle(at_);
-    const VecPair table = angles(angle & -kVec, angle & -kVec);
+    const VecPair table = angles(r, turning_.dtype, angle & -kVec, angle & -kVec);
     const auto of = [&](const Vec& x, int k) {
       return pairs.angle_per_element ? x[k] : angle % kVec == 0 ? x[k / 2] : x[kVec / 2 + k / 2];
     };

@@ -13,7 +13,7 @@ from fuse8.torch._capture.cache import EmptyCache, is_cache, is_empty_for
 from fuse8.torch._chain.autograd import are_plain
 from fuse8.torch._convert.classes import Derived
 from fuse8.torch._library import capturing, constant_to_compiler
-from fuse8.torch._nn.parts import has_hooks
+from fuse8.torch._nn.parts import has_global_hooks, is_wrapped
 from fuse8.torch._state.contexts import is_disabled, outside_spans
 
 _captures: dict[Any, Any] = {}
@@ -39,10 +39,10 @@ def parts_of(block: nn.Module) -> list[nn.Module]:
 
 def obstacle(parts: list[nn.Module]) -> str:
     """Why a graph may not stand for these modules' calls; "" if it may."""
+    if has_global_hooks():
+        return "every module has a hook"
     for part in parts:
-        if has_hooks(part, False) or (
-            part._forward_hooks and not all(map(_is_idle, part._forward_hooks.values()))
-        ):
+        if is_wrapped(part) or (part._forward_hooks and not all(map(_is_idle, part._forward_hooks.values()))):
             return "a part has a hook"
         if part._compiled_call_impl is not None or "_orig_mod" in part._modules:
             return "a part is compiled on its own"
@@ -50,18 +50,15 @@ def obstacle(parts: list[nn.Module]) -> str:
 
 
 def capture_of(block: Any, parts: list[nn.Module], create: bool = False) -> Any:
-    # A class may get another method at any time.
-    kinds = [type(part) for part in parts]
-    originals = [
-        vars(part).get("_original") or vars(kind).get("_original", kind)
-        for part, kind in zip(parts, kinds, strict=True)
-    ]
-    key = block._original, *kinds, *[kind.forward for kind in (block._original, *originals)]
-    if key not in _captures and create:
+    # No guard sees whether the class that a norm stands for has got another method.
+    originals = [part.__dict__["_original"] for part in parts if "_original" in part.__dict__]
+    key = type(block), *map(type, parts), *[kind.forward for kind in originals]
+    capture = _captures.get(key)
+    if capture is None and create:
         from fuse8.torch._capture.capture import Capture  # It imports Dynamo, which is slow.
 
-        _captures[key] = Capture(block._original.__name__)
-    return _captures.get(key)
+        capture = _captures[key] = Capture(block._original.__name__)
+    return capture
 
 
 @constant_to_compiler
@@ -88,7 +85,7 @@ def _try_graph(block: "Block", args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         args = tuple([stand_in if value is caches[0] else value for value in args])
         kwargs = {name: stand_in if value is caches[0] else value for name, value in kwargs.items()}
     capture = capture_of(block, parts, create=True)
-    missed = sys.modules[type(capture).__module__].MISSED
+    missed = capture.MISSED
     result = outside_spans(capture.replay, block, args, kwargs)
     if result is missed:
         kind = block.training, torch.is_grad_enabled(), *map(type, values)

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 
 from fuse8.torch._capture import nodes
 from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
+from fuse8.torch._chain.autograd import fixed_call
 
 MISSED = object()
 # A block whose code reads its own number needs a graph for each. Blocks that FSDP2 manages differ like others.
@@ -46,6 +47,8 @@ class Capture:
         left: The operations of that graph that PyTorch runs.
         refusals: For each kind of call that could not be captured, the reason.
     """
+
+    MISSED = MISSED
 
     def __init__(self, name: str) -> None:
         self.chains: dict[str, list[str]] = {}
@@ -89,6 +92,10 @@ class _Backend:
         work = (node for node in module.graph.nodes if isinstance(nodes.example(node), torch.Tensor))
         names = (nodes.name_of(node) for node in work)
         self._capture.left = list(dict.fromkeys(name for name in names if name not in _NOT_WORK))
+        for chain in chains:
+            if chain.node.graph is module.graph:
+                chain.node.target = fixed_call()
+        module.recompile()
         return module.forward
 
 

@@ -20,7 +20,7 @@ from fuse8.torch._capture.nodes import LAYOUTS, example, is_float, name_of, shap
 from fuse8.torch._capture.probe import Probe
 from fuse8.torch._chain import steps
 
-_WIDEST_HEAD, _WIDEST_SPAN = 2048, 8192
+_WIDEST_HEAD, _WIDEST_SPAN = 512, 8192
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Part:
 def _arrange(x: Tensor, size: int, repeats: int, features: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
     if repeats > 1:
         x = x.unflatten(-1, (-1, size)).repeat_interleave(repeats, -2).flatten(-2)
-    return x.unflatten(-1, features).permute(order)
+    return torch.unflatten(x, -1, features).permute(order)
 
 
 class Product:
@@ -198,7 +198,7 @@ class Product:
             return is_run and numbers.numel() == found.numel()
 
         if part.norm is not None:
-            widest = max(heads[1:4]) * math.ceil(heads.size / 16) * 16
+            widest = max(heads[1:4]) * max(1 << (heads.size - 1).bit_length(), 16)
             spans_all = part.norm.width == count * heads.size and heads.groups == 1 and widest <= _WIDEST_SPAN
             is_rms = part.norm.steps[0][0][1] == 1
             if not is_rms or not runs_along(self._probe.values[part.norm.x]):

@@ -179,7 +179,7 @@ def _join_gradients(editor: Editor, chain: Chain) -> None:
     """The input's other uses send their gradients through this chain, whose last kernel adds them."""
     x = chain.x
     chain.steps = [
-        steps.add() if fields[0] == "add" and own == [x] else (fields, own) for fields, own in chain.steps
+        steps.add() if fields[0] == "add" and list(own) == [x] else (fields, own) for fields, own in chain.steps
     ]
     chain.update()
     later = [editor.chain_at(user) for user in x.users if user > chain.node]
@@ -206,12 +206,19 @@ def _table(table: Tensor, axes: tuple[int, ...], x: Tensor) -> Tensor:
 
 
 def _shape_tables(editor: Editor, chain: Chain) -> None:
-    if chain.table_axes:
-        tensors = chain.steps[-1][1]
-        tensors[:2] = [
-            editor.call(chain.node.prev, _table, table, chain.table_axes, chain.x) for table in tensors[:2]
-        ]
+    axes, tensors = chain.table_axes, chain.steps[-1][1]
+    for place, table in enumerate(tensors[:2] if axes else ()):
+        tokens, sizes = shape_of(chain.x)[:-1], ((1,) * len(axes) + shape_of(table))[-len(axes) :]
+        varying = [axis for axis in axes[:-1] if sizes[axis] != 1]
+        # Most have their rows in order already, which saves the host a few views.
+        first = min([axes.index(axis) for axis in varying], default=len(tokens))
+        if varying == sorted(varying) and tuple(sizes[axis] for axis in axes[first : len(tokens)]) == tokens[first:]:
+            is_padded = name_of(table) == "unsqueeze" and shape_of(table.args[0])[-1:] == sizes[-1:]
+            tensors[place] = table.args[0] if is_padded else table
+        else:
+            tensors[place] = editor.call(chain.node.prev, _table, table, axes, chain.x)
         chain.update()
+        editor.discard(table)
 
 
 def depends_on_strides(module: GraphModule) -> bool:

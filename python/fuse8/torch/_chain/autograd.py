@@ -194,12 +194,15 @@ def run(
     return call((name, width, tuple(described), recipe, dtype), tensors, keys)
 
 
+def _inputs(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([(tensor.dtype, tensor.dim(), tensor.requires_grad) for tensor in tensors])
+
+
 def call(
     chain: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool = False
 ) -> Sequence[Tensor]:
     """With `hands_on`, the input is a last output, whose gradient the chain adds to its own."""
-    inputs = tuple([(tensor.dtype, tensor.dim(), tensor.requires_grad) for tensor in tensors])
-    arguments = *chain, inputs, torch.is_grad_enabled()
+    arguments = *chain, _inputs(tensors), torch.is_grad_enabled()
     if torch.compiler.is_compiling() or not are_plain(tensors):
         operators = _stateful if (keys or caches) and not _is_exporting() else _stateless
         text = to_text(*_constant(arguments))
@@ -214,3 +217,18 @@ def call(
     if plan.has_backward or hands_on or forward_ad._current_level >= 0:
         return _apply((plan, keys, None, hands_on), *tensors)  # type: ignore[no-any-return]
     return _forward(plan, tensors, keys)[:-1]
+
+
+def fixed_call() -> Any:
+    """`call` for one place in a graph whose guards fix all that a plan depends on, and that no tracer runs."""
+    plan: Plan | None = None
+
+    def chain(described: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool) -> Any:
+        nonlocal plan
+        if plan is not None:
+            return _apply((plan, keys, None, hands_on), *tensors)
+        if are_plain(tensors):
+            plan = _plan(*described, _inputs(tensors), torch.is_grad_enabled())
+        return call(described, tensors, keys, hands_on)
+
+    return chain

@@ -39,20 +39,26 @@ def _is_own(method: Any, module: nn.Module) -> bool:
     return getattr(method, "__func__", None) is type(module).forward and method.__self__ is module
 
 
-def has_hooks(module: nn.Module, after_forward: bool = True) -> bool:
-    """Whether calling the module does more than run its class's forward method."""
+def has_global_hooks() -> bool:
     return bool(
-        module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or (after_forward and module._forward_hooks)
-        or everywhere._global_forward_pre_hooks
+        everywhere._global_forward_pre_hooks
         or everywhere._global_forward_hooks
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
-        # transformers 4 patches `forward` to record outputs, and then puts the bound method in its place.
-        or ("forward" in module.__dict__ and not _is_own(module.forward, module))
     )
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether its own hooks, apart from those after forward, or a method of its own change its call."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    # transformers 4 patches `forward` to record outputs, and then puts the bound method in its place.
+    return "forward" in module.__dict__ and not _is_own(module.forward, module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its class's forward method."""
+    return bool(module._forward_hooks) or is_wrapped(module) or has_global_hooks()
 
 
 def parameter(module: nn.Module, name: str) -> Any:
