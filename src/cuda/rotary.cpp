@@ -40,6 +40,11 @@ Variant to_variant(const Args& args, const Views&... others) {
                             all_aligned(args.x, args.norm.q_gamma, args.norm.k_gamma, others...)};
 }
 
+template <class Args>
+bool in_halves(const Args& args) {
+  return args.rotation.pairing == Pairing::Halves && args.rotation.width == args.heads.size;
+}
+
 void launch(const Queue& queue, Kernel<RotaryParams> kernel, RotaryParams& params, int usual_warps) {
   const int warps = params.span == NormSpan::AllHeads ? static_cast<int>(params.runs.value) : usual_warps;
   params.blocks =
@@ -54,8 +59,9 @@ void CudaEngine::rotary(const RotaryForward& args, const Context& context) const
   params.shares = params.rows;
   std::ranges::copy(std::array{to_out(args.q), to_out(args.k), to_out(args.v)}, params.out);
   launch(Queue(args.x.device, context),
-         rotary_kernel(to_variant(args, args.q, args.k, args.v), args.norm.span != NormSpan::None), params,
-         tuning::kRotaryWarps);
+         rotary_kernel(to_variant(args, args.q, args.k, args.v), in_halves(args),
+                       args.norm.span != NormSpan::None),
+         params, tuning::kRotaryWarps);
 }
 
 void CudaEngine::qk_norm_backward(const QkNormBackward& args, const Context& context) const {
@@ -74,7 +80,8 @@ void CudaEngine::qk_norm_backward(const QkNormBackward& args, const Context& con
   params.partials[0] = workspace_start<float>(context.workspace);
   params.partials[1] = params.partials[0] + rows * partial_pitch(args.norm.q_gamma.cols);
   launch(queue,
-         qk_norm_backward_kernel(to_variant(args, args.dq, args.dk, args.dq_in, args.dk_in), params.span),
+         qk_norm_backward_kernel(to_variant(args, args.dq, args.dk, args.dq_in, args.dk_in), in_halves(args),
+                                 params.span),
          params, kMostRotaryWarps);
 
   const View &of_q = args.dq_gamma, &of_k = args.dk_gamma;

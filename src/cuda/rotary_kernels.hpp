@@ -35,7 +35,8 @@ struct RotaryParams {
   const float* noop;
 };
 
-Kernel<RotaryParams> rotary_kernel(Variant variant, bool has_norm);
-Kernel<RotaryParams> qk_norm_backward_kernel(Variant variant, NormSpan span);
+// With `in_halves`, each head turns whole and in halves.
+Kernel<RotaryParams> rotary_kernel(Variant variant, bool in_halves, bool has_norm);
+Kernel<RotaryParams> qk_norm_backward_kernel(Variant variant, bool in_halves, NormSpan span);
 
 }  // namespace fuse8::cuda

@@ -34,8 +34,25 @@ struct Angles {
   VecPair sin;
 };
 
+// `Access` for heads that turn whole and in halves, as most do. No lane then has to sort its pairs.
+template <class Access>
+struct InHalves : Access {
+  static constexpr bool kInHalves = true;
+};
+
+template <class F>
+auto visit_head_access(Variant variant, bool in_halves, F&& pick) {
+  return visit_access(variant, [&]<class Access>(Access access) {
+    if constexpr (Access::kRegisters == 4) {
+      if (in_halves) return pick(InHalves<Access>{});
+    }
+    return pick(access);
+  });
+}
+
 template <class Access, int kSteps>
 class HeadRun {
+  static constexpr bool kInHalves = requires { Access::kInHalves; };
   struct PackedUnit {
     typename Access::Raw earlier, later;
   };
@@ -69,10 +86,11 @@ class HeadRun {
   __device__ __forceinline__ Raw fetch(const char* row, int col, bool wanted) const {
     if constexpr (Access::kAligned) {
       const auto vector = [&](int at) {
-        const Place place{row + (col + at) * size_of(Access::kDtype), int{wanted && at < size()}};
+        const Place place{row + (col + at) * size_of(Access::kDtype),
+                          int{wanted && (kInHalves || at < size())}};
         return Access::load(params_.dtype, place, streaming());
       };
-      return {vector(pairs().first(pair_)), vector(later_vector())};
+      return {vector(earlier_vector()), vector(later_vector())};
     } else {
       return load(params_.dtype, row, col, wanted ? size() : 0);
     }
@@ -93,9 +111,9 @@ class HeadRun {
   __device__ __forceinline__ void store(DType dtype, void* row, int col, VecPair x) const {
     if constexpr (Access::kAligned) {
       const auto at = [&](int k) { return k % 2 == 0 ? x.left[k / 2] : x.right[k / 2]; };
-      if (!pairs().is_split(pair_)) x = {make_vec(at), make_vec([&](int k) { return at(kVec + k); })};
-      store_vector(dtype, row, col + pairs().first(pair_), x.left);
-      if (later_vector() < size()) store_vector(dtype, row, col + later_vector(), x.right);
+      if (!is_split()) x = {make_vec(at), make_vec([&](int k) { return at(kVec + k); })};
+      store_vector(dtype, row, col + earlier_vector(), x.left);
+      if (kInHalves || later_vector() < size()) store_vector(dtype, row, col + later_vector(), x.right);
     } else {
 #pragma unroll
       for (int k = 0; k < kVec; ++k) {
@@ -198,12 +216,14 @@ class HeadRun {
 
   __device__ __forceinline__ const Heads& heads() const { return params_.turning.heads; }
   __device__ __forceinline__ const numerics::Pairs& pairs() const { return params_.turning.pairs; }
+  __device__ __forceinline__ bool is_split() const { return kInHalves || pairs().is_split(pair_); }
+  __device__ __forceinline__ int earlier_vector() const { return is_split() ? pair_ : 2 * pair_; }
   __device__ __forceinline__ int later_vector() const {
-    return pairs().is_split(pair_) ? pairs().second(pair_) : 2 * pair_ + kVec;
+    return is_split() ? pair_ + pairs().count : 2 * pair_ + kVec;
   }
 
   __device__ __forceinline__ VecPair paired(const Vec& earlier, const Vec& later) const {
-    if (pairs().is_split(pair_)) return {earlier, later};
+    if (is_split()) return {earlier, later};
     const auto at = [&](int k) { return k < kVec ? earlier[k % kVec] : later[k % kVec]; };
     return {make_vec([&](int k) { return at(2 * k); }), make_vec([&](int k) { return at(2 * k + 1); })};
   }
@@ -212,7 +232,8 @@ class HeadRun {
   __device__ __forceinline__ VecPair load(DType dtype, const char* row, int col, int count) const {
     if constexpr (Access::kAligned) {
       // A vector past the head is the earlier one again, and is never stored.
-      const int earlier = pairs().first(pair_), later = later_vector() < count ? later_vector() : earlier;
+      const int earlier = earlier_vector(),
+                later = kInHalves || later_vector() < count ? later_vector() : earlier;
       return paired(load_vector(dtype, row, col + earlier), load_vector(dtype, row, col + later));
     } else {
       const auto at = [&](int k) { return k < count ? load_element(dtype, row, col + k) : 0.0F; };

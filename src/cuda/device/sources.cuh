@@ -7,7 +7,7 @@
 // `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values. With
 // `kHalves` at 2, a row is a VecPair. A source that is short of instruction slots may add `load_plainly(r)`,
 // which replaces `load` where `plain()` holds. One that keeps gamma and beta in registers adds
-// `kHoldsWeights`.
+// `kHoldsWeights`, and one with large fragments `kRolls`, to load a row as soon as another is done.
 #pragma once
 
 #include "cuda/device/tile.cuh"

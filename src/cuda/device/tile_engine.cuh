@@ -29,6 +29,8 @@ class TileEngine {
   // Between a block scaling's two passes, a thread keeps either its packed input or 64 floats.
   static constexpr bool kKeepsInput = Source::kCheap && Source::kRegisters <= 4;
   static constexpr bool kHoldsWeights = requires { requires Source::kHoldsWeights; };
+  // With so few blocks, a thread's loads must not pause while it computes.
+  static constexpr bool kRolls = Source::kHalves == 2 || requires { requires Source::kRolls; };
   // Without a branch between them, rows overlap. That pays only where instruction slots are short.
   static constexpr bool kCopyForEachFormat =
       kSink == SinkKind::Fp8 && Source::kAligned && requires(Source source) {
@@ -40,7 +42,7 @@ class TileEngine {
   static constexpr bool kRoomy = kBlockwise
                                      ? !kKeepsInput
                                      : Source::kRegisters > 4 && (kSink == SinkKind::Floats || kHoldsWeights);
-  static constexpr int kBlocks = !Source::kAligned || Source::kHalves == 2 || kRoomy ? 2 : 3;
+  static constexpr int kBlocks = !Source::kAligned || kRolls || kRoomy ? 2 : 3;
 
   __device__ __forceinline__ TileEngine(Source& source, const Tile& tile, const SinkFormat& format,
                                         const SinkTarget& target)
@@ -118,12 +120,11 @@ class TileEngine {
       for (int step = 0; step < kUnrolled; step += kStep) {
         const int next = base + step + kStep;
         each_row(base + step, [&](int i, const auto& x) {
-          // With so few blocks, a thread's loads must not pause while it computes.
-          if constexpr (Source::kHalves == 2) raw_[i] = source_.load(next + i);
+          if constexpr (kRolls) raw_[i] = source_.load(next + i);
           sums.add(x);
           sink.put(dtype, base + step + i, (step + i) % 4, x);
         });
-        if (Source::kHalves == 1 && next < kPatchRows) load(next);
+        if (!kRolls && next < kPatchRows) load(next);
       }
     }
     sums.post();

@@ -44,13 +44,15 @@ class RunGradient {
     }
 
     const auto times = [](float a, float b) { return a * b; };
+    const VecPair shared_gamma = !kSpansAll && run_.has(0) ? run_.gamma(0) : VecPair{};
+    const auto gamma = [&](int step) { return kSpansAll ? run_.gamma(step) : shared_gamma; };
     float means[kBackwardSteps][2] = {};
 #pragma unroll
     for (int step = 0; step < kBackwardSteps; ++step) {
       if (!run_.has(step)) break;
       const VecPair values = run_.decode(raw_x[step]);
       means[step][0] = dot(values, values);
-      means[step][1] = dot(zip(dz[step], run_.gamma(step), times), values);
+      means[step][1] = dot(zip(dz[step], gamma(step), times), values);
       if constexpr (Access::kAligned) forget_origin(raw_x[step].earlier), forget_origin(raw_x[step].later);
     }
     run_.average(means);
@@ -62,7 +64,7 @@ class RunGradient {
       const VecPair y = zip(values, values, [&](float value, float /*same*/) { return value * rsigma; });
       dgamma_[step % kSums] =
           zip(dgamma_[step % kSums], zip(dz[step], y, times), [](float a, float b) { return a + b; });
-      const VecPair dx = zip(zip(dz[step], run_.gamma(step), times), y, [&](float d, float of_y) {
+      const VecPair dx = zip(zip(dz[step], gamma(step), times), y, [&](float d, float of_y) {
         return numerics::norm_input_grad(d, of_y, 0.0F, means[step][1] * rsigma, rsigma);
       });
       run_.store(Access::type(params_.dtype), row_of(params_.out[run_.part], row), run_.own_col(step), dx);
@@ -121,8 +123,8 @@ __global__ void __launch_bounds__(32 * kMostRotaryWarps)
 
 }  // namespace
 
-Kernel<RotaryParams> qk_norm_backward_kernel(Variant variant, NormSpan span) {
-  return visit_access(variant, [&]<class Access>(Access) {
+Kernel<RotaryParams> qk_norm_backward_kernel(Variant variant, bool in_halves, NormSpan span) {
+  return visit_head_access(variant, in_halves, [&]<class Access>(Access) {
     return handle(span == NormSpan::AllHeads ? qk_norm_backward<Access, true>
                                              : qk_norm_backward<Access, false>);
   });

@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(32 * kMostRotaryWarps)
 
 }  // namespace
 
-Kernel<RotaryParams> rotary_kernel(Variant variant, bool has_norm) {
-  return visit_access(variant, [&]<class Access>(Access) {
+Kernel<RotaryParams> rotary_kernel(Variant variant, bool in_halves, bool has_norm) {
+  return visit_head_access(variant, in_halves, [&]<class Access>(Access) {
     return has_norm ? handle(rotary_forward<Access, true>) : handle(rotary_forward<Access, false>);
   });
 }

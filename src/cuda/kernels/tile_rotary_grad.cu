@@ -41,27 +41,33 @@ __device__ __noinline__ float element_gradient(const SourceParams& params, std::
 
 }  // namespace
 
-// Only a thread's own vectors wait in registers. Its partners' and the tables' come from L1 or L2 as each row
-// is computed.
+// A row's partner and angles are loaded with it, mostly from L1 and L2.
 template <class Access>
 class TileSource<RotaryGrad, Access> {
  public:
-  using Fragment = typename Access::Raw;
+  struct Fragment {
+    typename Access::Raw own, partner;
+    Words<4> cos[2], sin[2];  // The second of each is for F32 tables.
+  };
   static constexpr bool kAligned = true;
   static constexpr bool kCheap = false;
   static constexpr bool kActivation = false;
+  static constexpr bool kRolls = true;
   static constexpr int kHalves = 1;
-  static constexpr int kRegisters = Access::kRegisters + 4;
-  static constexpr bool kHoldsWeights = true;  // The tables' vectors need as many registers.
+  static constexpr int kRegisters = 2 * Access::kRegisters + 16;
 
   __device__ __forceinline__ TileSource(const SourceParams& params, const SinkTarget& /*target*/,
                                         const Tile& tile)
       : turning_(params.turning), first_row_(static_cast<std::uint32_t>(tile.patch_row())) {
     const Origin origin = origin_of(params, tile.patch_cols() > 0 ? tile.patch_col() : 0);
+    const numerics::Pairs& pairs = turning_.pairs;
     pitch_ = origin.matrix->pitch;
     patch_ = row_of(*origin.matrix, tile.patch_row()) + (origin.head + origin.at) * size_of(kType);
     rows_ = tile.patch_cols() > 0 ? min(tile.patch_rows(), kPatchRows) : 0;
-    at_ = origin.turns ? origin.at : -1;
+    turning_rows_ = origin.turns ? rows_ : 0;
+    to_partner_ = pairs.halves ? (pairs.partner(origin.at) - origin.at) * size_of(kType) : 0;
+    cos_at_ = pairs.angle(origin.at);
+    sin_at_ = pairs.halves ? pairs.angle(pairs.partner(origin.at)) : cos_at_;
   }
 
   static __device__ __forceinline__ void prefetch(const SourceParams& params, const Tile& tile) {
@@ -74,63 +80,52 @@ class TileSource<RotaryGrad, Access> {
 
   __device__ __forceinline__ Fragment load(int r) const {
     const char* const from = patch_ + r * pitch_;
-    if constexpr (Access::kRegisters == 4) {
-      return load_cached<4>(from, r < rows_);
-    } else {
-      return Access::load(kType, {from, r < rows_ ? kVec : 0}, cache_policy(true));
-    }
+    const bool turns = r < turning_rows_, is_wide = turning_.dtype == DType::F32;
+    const std::uint32_t position = position_of(turning_, first_row_ + r);
+    const char* const cos = row_of(turning_.cos, position) + (cos_at_ & -kVec) * (is_wide ? 4 : 2);
+    const char* const sin = row_of(turning_.sin, position) + (sin_at_ & -kVec) * (is_wide ? 4 : 2);
+    return {vector(from, r < rows_),
+            vector(from + to_partner_, turns && to_partner_ != 0),
+            {load_cached<4>(cos, turns), load_cached<4>(cos + 16, turns && is_wide)},
+            {load_cached<4>(sin, turns), load_cached<4>(sin + 16, turns && is_wide)}};
   }
   __device__ __forceinline__ void prepare() {}
 
   template <class Body>
   __device__ __forceinline__ void specialize(Body&& body) const {
-    if (!__any_sync(kAllLanes, at_ >= 0)) {
-      body([&](int /*r*/, const Fragment& raw) { return Access::decode(kType, raw); });
-    } else if (turning_.pairs.halves && turning_.dtype == kType &&
-               __all_sync(kAllLanes, at_ >= 0 && rows_ == kPatchRows)) {
-      // The usual case has no branch between rows, so their loads overlap.
-      body(
-          [&](int r, const Fragment& raw) { return turn_halves_back(r, Access::decode(kType, raw), kType); });
-    } else {
-      body([&](int r, const Fragment& raw) {
-        const Vec own = Access::decode(kType, raw);
-        if (at_ < 0 || r >= rows_) return own;
-        return turning_.pairs.halves ? turn_halves_back(r, own, turning_.dtype)
-                                     : turn_neighbours_back(r, own);
+    body([&](int /*r*/, const Fragment& raw) {
+      const Vec own = Access::decode(kType, raw.own);
+      if (turning_rows_ == 0) return own;
+      const Vec cos = angles(raw.cos), sin = angles(raw.sin);
+      if (turning_.pairs.halves) {
+        const Vec other = Access::decode(kType, raw.partner);
+        return make_vec(
+            [&](int k) { return numerics::turned(own[k], other[k], cos[k], sin[k], to_partner_ < 0); });
+      }
+      const auto of = [&](const Vec& x, int k) {
+        return turning_.pairs.angle_per_element ? x[k] : cos_at_ % kVec == 0 ? x[k / 2] : x[kVec / 2 + k / 2];
+      };
+      return make_vec([&](int k) {
+        return numerics::turned(own[k], own[k ^ 1], of(cos, k), of(sin, k ^ 1), k % 2 != 0);
       });
-    }
+    });
   }
 
  private:
   static constexpr DType kType = Access::kDtype;
 
-  // The cosines and the sines.
-  __device__ __forceinline__ VecPair angles(int r, DType dtype, int cos_at, int sin_at) const {
-    const std::uint32_t position = position_of(turning_, first_row_ + r);
-    return {load_vector(dtype, row_of(turning_.cos, position), cos_at),
-            load_vector(dtype, row_of(turning_.sin, position), sin_at)};
+  static __device__ __forceinline__ typename Access::Raw vector(const char* from, bool wanted) {
+    if constexpr (Access::kRegisters == 4) {
+      return load_cached<4>(from, wanted);
+    } else {
+      return Access::load(kType, {from, int{wanted}}, cache_policy(true));
+    }
   }
 
-  __device__ __forceinline__ Vec turn_halves_back(int r, const Vec& own, DType dtype) const {
-    const numerics::Pairs pairs{turning_.pairs.count, true, turning_.pairs.angle_per_element};
-    const int partner = pairs.partner(at_);
-    const Vec other = load_vector(kType, patch_ + r * pitch_, partner - at_);
-    const VecPair table = angles(r, dtype, pairs.angle(at_), pairs.angle(partner));
-    return make_vec([&](int k) {
-      return numerics::turned(own[k], other[k], table.left[k], table.right[k], partner < at_);
-    });
-  }
-
-  __device__ __forceinline__ Vec turn_neighbours_back(int r, const Vec& own) const {
-    const numerics::Pairs& pairs = turning_.pairs;
-    const int angle = pairs.angle(at_);
-    const VecPair table = angles(r, turning_.dtype, angle & -kVec, angle & -kVec);
-    const auto of = [&](const Vec& x, int k) {
-      return pairs.angle_per_element ? x[k] : angle % kVec == 0 ? x[k / 2] : x[kVec / 2 + k / 2];
-    };
-    return make_vec([&](int k) {
-      return numerics::turned(own[k], own[k ^ 1], of(table.left, k), of(table.right, k ^ 1), k % 2 != 0);
-    });
+  __device__ __forceinline__ Vec angles(const Words<4> (&raw)[2]) const {
+    if (turning_.dtype == DType::BF16) return unpack(DType::BF16, raw[0]);
+    if (turning_.dtype == DType::F16) return unpack(DType::F16, raw[0]);
+    return make_vec([&](int k) { return __uint_as_float(raw[k / 4].w[k % 4]); });
   }
 
   const Turning& turning_;
@@ -138,7 +133,10 @@ class TileSource<RotaryGrad, Access> {
   const char* patch_;
   std::int64_t pitch_;
   int rows_;
-  int at_;  // Within the head; negative if this vector does not turn.
+  int turning_rows_;
+  int to_partner_;  // In bytes; 0 if it is in the same vector.
+  int cos_at_;
+  int sin_at_;
 };
 
 // Any head and any alignment, element by element.
