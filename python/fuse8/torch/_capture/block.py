@@ -70,7 +70,7 @@ def _join_compilation() -> None:
 
 @_disable_dynamo
 def _try_graph(block: "Block", args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bool, Any]:
-    """Whether a graph ran, and its result. If none did, the second is None or what to do once own code has."""
+    """Whether a graph ran, and its result. If none did, the second is None or a call for afterwards."""
     values = [*args, *kwargs.values()]
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not tensors or not are_plain(tensors) or forward_ad._current_level >= 0 or is_disabled(block):

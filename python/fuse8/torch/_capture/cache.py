@@ -1,4 +1,4 @@
-"""transformers makes a key-value cache even for training, and an empty one would give each layer its own graph."""
+"""transformers makes a key-value cache even in training, which would give each layer a graph of its own."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -22,7 +22,7 @@ from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
 from fuse8.torch._chain.autograd import fixed_call
 
 MISSED = object()
-# A block whose code reads its own number needs a graph for each. Blocks that FSDP2 manages differ like others.
+# A block whose code reads its own number needs a graph for each, and FSDP2's blocks need their guards too.
 _SETTINGS = {
     "recompile_limit": 128,
     "accumulated_recompile_limit": 256,
@@ -56,13 +56,13 @@ class Capture:
         self.refusals: dict[Any, str] = {}
         # Dynamo keeps its graphs with the code, and what it learns of changing sizes with the code's name.
         entry = types.FunctionType(_entry.__code__.replace(co_name=f"{name}_{id(self):x}"), globals())
-        self.replay: Callable[..., Any] = torch._dynamo.run(entry)  # type: ignore[no-untyped-call]
+        self.replay: Callable[..., Any] = torch._dynamo.run(entry)
         self._entry = entry
 
     def record(
         self, block: nn.Module, args: Any, kwargs: Any, hooked: Sequence[nn.Module]
     ) -> tuple[Any, str]:
-        """Captures the call and runs it. If that cannot be done, nothing has run: `MISSED`, and the reason."""
+        """Captures the call and runs it. If it cannot, nothing has run: `MISSED`, and the reason."""
         with _lock, ExitStack() as stack:
             stack.enter_context(torch._dynamo.config.patch(_SETTINGS))
             stack.enter_context(warnings.catch_warnings())

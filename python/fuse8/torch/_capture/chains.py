@@ -71,7 +71,8 @@ def _from_operator(node: Node) -> Chain | None:
     """That of a module. Functions such as `rotary` stay as they are."""
     if getattr(node.target, "overloadpacket", None) is not torch.ops.fuse8.chain:
         return None
-    (x, *tensors), keys, text = node.args  # type: ignore[misc]
+    arguments: Any = node.args
+    (x, *tensors), keys, text = arguments
     _, width, listed, recipe, dtype, *_ = json.loads(str(text))
     if any(fields[0] not in _TENSOR_COUNTS for fields in listed):
         return None
@@ -80,7 +81,7 @@ def _from_operator(node: Node) -> Chain | None:
         own = [tensors.pop(0) for _ in range(_TENSOR_COUNTS[fields[0]](fields))]
         steps.append((tuple(tuple(item) if isinstance(item, list) else item for item in fields), own))
     dtype = getattr(torch, dtype.removeprefix("torch."))
-    return Chain(x, width, steps, dtype, [module_path(node)], recipe, list(keys))  # type: ignore[arg-type]
+    return Chain(x, width, steps, dtype, [module_path(node)], recipe, list(keys))
 
 
 class Editor:

@@ -66,10 +66,10 @@ def _grow(probe: Probe, start: Node, allowed: set[str]) -> tuple[list[Node], dic
             continue
         own = next(arg for arg in node.all_input_nodes if arg in inside)
         for arg in node.all_input_nodes:
-            if arg not in probe.values and is_float(arg) and name in nodes.ARITHMETIC | nodes.REDUCTIONS:
-                if (shape := probe.shape_beside(arg, own)) is not None:
-                    operands[arg] = shape
-                    probe.values[arg] = probe.values[start].new_ones(shape)
+            is_new = arg not in probe.values and is_float(arg) and name in nodes.ARITHMETIC | nodes.REDUCTIONS
+            if is_new and (shape := probe.shape_beside(arg, own)) is not None:
+                operands[arg] = shape
+                probe.values[arg] = probe.values[start].new_ones(shape)
         if probe.step(node):
             inside[node] = None
             waiting.update(node.users)
@@ -186,7 +186,8 @@ def find_rotation(start: Node) -> Rotation | None:
             def formula(
                 x: Tensor, *tables: Tensor, form: Any = (width, interleaved), order: int = order
             ) -> Tensor:
-                return _rotated(x, *tables[::order], *form)
+                cos, sin = tables[::order]
+                return _rotated(x, cos, sin, *form)
 
             if width % 2 == 0 and width <= region.probe.width and region.computes(formula):
                 cos, sin = (first, second)[::order]

@@ -73,7 +73,7 @@ class Probe:
         return value.node.hint
 
     def _compute(self, node: Node, name: str) -> Any:
-        first = node.args[0] if node.args else None
+        first: Any = node.args[0] if node.args else None
         if name in nodes.CASTS or name in nodes.RESHAPES:
             if first not in self.values or example(node).device != example(first).device:
                 raise _Unfit

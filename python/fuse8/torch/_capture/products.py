@@ -1,4 +1,4 @@
-"""Joins linear layers that share an input, and takes in what parts their product: attention's heads, or a gate.
+"""Joins linear layers that share an input, and takes in what parts their product: heads, or a gate.
 
 The parts are found by sending each element's number through the graph's changes of layout.
 """
@@ -25,7 +25,7 @@ _WIDEST_HEAD, _WIDEST_SPAN = 512, 8192
 
 @dataclass(frozen=True)
 class _Part:
-    """Columns of the product that go their own way, up to the node that has them after any norm and rotation."""
+    """Columns of the product that go their own way, at the node after any norm and rotation."""
 
     node: Node
     norm: Chain | None = None
@@ -34,7 +34,7 @@ class _Part:
 
 def _arrange(x: Tensor, size: int, repeats: int, features: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
     if repeats > 1:
-        x = x.unflatten(-1, (-1, size)).repeat_interleave(repeats, -2).flatten(-2)
+        x = torch.unflatten(x, -1, (-1, size)).repeat_interleave(repeats, -2).flatten(-2)
     return torch.unflatten(x, -1, features).permute(order)
 
 
@@ -63,7 +63,7 @@ class Product:
         """In the order of their columns."""
         whole = self._numbers(torch.arange(sum(self._sizes), device="cpu"))
         results = [layer.result for layer in self._layers]
-        self._probe.values = dict(zip(results, whole.split(list(self._sizes), -1), strict=True))
+        self._probe.values = dict(zip(results, whole.split_with_sizes(self._sizes, -1), strict=True))
         parts = [part for result in results for part in self._follow(_Part(result))]
         if not all(is_float(part.node) and self._probe.values[part.node].numel() for part in parts):
             return []
@@ -146,7 +146,7 @@ class Product:
         columns = (
             torch.arange(sum(self._sizes), device="cpu")
             .view(heads.groups, -1, heads.size)
-            .split(heads[1:4], 1)
+            .split_with_sizes(heads[1:4], 1)
         )
         orders = [self._axes(part.node, own.flatten(0, 1)) for part, own in zip(parts, columns, strict=True)]
         if None in orders or not (

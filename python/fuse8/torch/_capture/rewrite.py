@@ -47,14 +47,18 @@ def _take_norm(editor: Editor, x: Node) -> None:
     if parameters and _is_left_out(end):
         return
     if parameters and name_of(parameters[0]) == "add" and not parameters[0].kwargs:
-        others = [arg for arg in parameters[0].args if not (isinstance(arg, (int, float)) and arg == 1)]
+        others: list[Any] = [
+            arg for arg in parameters[0].args if not (isinstance(arg, (int, float)) and arg == 1)
+        ]
         if (
             zero_centered := len(others) == 1
             and is_float(others[0])
             and editor.may_move([parameters[0], end])
         ):
-            parameters[0] = others[0]  # type: ignore[call-overload]
-    uncast = [own if editor.may_move([node, end]) else node for node in parameters for own in [_uncast(node)]]
+            parameters[0] = others[0]
+    uncast: list[Any] = [
+        own if editor.may_move([node, end]) else node for node in parameters for own in [_uncast(node)]
+    ]
     if len({example(node).dtype for node in uncast}) > 1:
         return
     gamma, *beta = uncast or [editor.call(end.prev, _ones, x)]
@@ -138,7 +142,8 @@ def _take_sum(editor: Editor, node: Node) -> None:
         if chain is not None and chain.kinds[-1] in ("linear", "norm", "add") and editor.may_move([x, node]):
             terms.remove(x)
             added = Chain(x, int(guard_scalar(example(x).shape[-1])), [steps.add(terms[0])], chain.dtype)
-            return editor.replace(node, editor.add(added, node).result)
+            editor.replace(node, editor.add(added, node).result)
+            return
 
 
 def _merge(editor: Editor, chain: Chain) -> None:
@@ -179,7 +184,8 @@ def _join_gradients(editor: Editor, chain: Chain) -> None:
     """The input's other uses send their gradients through this chain, whose last kernel adds them."""
     x = chain.x
     chain.steps = [
-        steps.add() if fields[0] == "add" and list(own) == [x] else (fields, own) for fields, own in chain.steps
+        steps.add() if fields[0] == "add" and list(own) == [x] else (fields, own)
+        for fields, own in chain.steps
     ]
     chain.update()
     later = [editor.chain_at(user) for user in x.users if user > chain.node]
@@ -212,7 +218,10 @@ def _shape_tables(editor: Editor, chain: Chain) -> None:
         varying = [axis for axis in axes[:-1] if sizes[axis] != 1]
         # Most have their rows in order already, which saves the host a few views.
         first = min([axes.index(axis) for axis in varying], default=len(tokens))
-        if varying == sorted(varying) and tuple(sizes[axis] for axis in axes[first : len(tokens)]) == tokens[first:]:
+        if (
+            varying == sorted(varying)
+            and tuple(sizes[axis] for axis in axes[first : len(tokens)]) == tokens[first:]
+        ):
             is_padded = name_of(table) == "unsqueeze" and shape_of(table.args[0])[-1:] == sizes[-1:]
             tensors[place] = table.args[0] if is_padded else table
         else:

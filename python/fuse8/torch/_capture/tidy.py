@@ -21,7 +21,7 @@ def _does_nothing(node: Node) -> bool:
     if name == "dropout" and node.op == "call_function":
         given = {"p": 0.5, "training": True} | dict(zip(("p", "training"), node.args[1:], strict=False))
         given |= node.kwargs
-        return given["p"] == 0 or given["training"] is False
+        return bool(given["p"] == 0 or given["training"] is False)
     return name in CASTS - {"contiguous", "clone"} and example(node) is example(node.args[0])
 
 
@@ -51,6 +51,10 @@ def _write_elsewhere(node: Node) -> None:
     node.meta["example_value"] = example(node).detach().requires_grad_(example(node).requires_grad)
 
 
+def _is_plain_view(node: Node) -> bool:
+    return node.target == "view" and example(node).dtype == example(node.args[0]).dtype and not node.kwargs
+
+
 def tidy(graph: Graph) -> None:
     sizes: dict[Any, Node] = {}
     unsqueezed: dict[Any, Node] = {}
@@ -71,13 +75,12 @@ def tidy(graph: Graph) -> None:
             if value.device == example(node.args[0]).device:
                 node.target, node.args = "to", (node.args[0], value.dtype)
         elif name == "unsqueeze" and not any(map(is_barrier, consumers(node))):
-            same = unsqueezed.setdefault((node.all_input_nodes[0], shape_of(node)), node)
-            if same is not node:
-                _replace(node, same)
+            earlier = unsqueezed.setdefault((node.all_input_nodes[0], shape_of(node)), node)
+            if earlier is not node:
+                _replace(node, earlier)
     for node in reversed(graph.nodes):
         if not node.users and (name_of(node) in PURE or node.target is getattr) and not is_barrier(node):
             graph.erase_node(node)
-        elif node.target == "view" and not any(isinstance(arg, torch.dtype) for arg in node.args):
+        elif _is_plain_view(node) and not any(map(is_barrier, consumers(node))):
             # A chain's outputs may have other strides than what they replace.
-            if not any(map(is_barrier, consumers(node))) and not node.kwargs:
-                node.target = "reshape"
+            node.target = "reshape"

@@ -220,7 +220,7 @@ def call(
 
 
 def fixed_call() -> Any:
-    """`call` for one place in a graph whose guards fix all that a plan depends on, and that no tracer runs."""
+    """`call` for one place in a graph that no tracer runs, and whose guards fix the plan."""
     plan: Plan | None = None
 
     def chain(described: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool) -> Any:

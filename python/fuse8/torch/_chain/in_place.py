@@ -34,7 +34,7 @@ def _gradient_of(node: Any) -> Tensor | None:
     if type(grad) is not Tensor or grad.layout != torch.strided or grad.dtype != weight.dtype:
         return None
     try:
-        return grad if grad.is_contiguous() and torch._C._will_engine_execute_node(node) else None  # type: ignore[attr-defined]
+        return grad if grad.is_contiguous() and torch._C._will_engine_execute_node(node) else None
     except RuntimeError:  # `autograd.grad` is to return this one.
         return None
 

@@ -19,8 +19,8 @@ from fuse8.torch._nn.parts import has_hooks, origin
 class PendingLogits:
     """A head's output on its way through transformers' own code, which may scale it and cap it.
 
-    It stands for `outer * tanh(scale * logits)`, or without `outer` for `scale * logits`. Anything else that is
-    done to it computes the logits after all.
+    It stands for `outer * tanh(scale * logits)`, or without `outer` for `scale * logits`. Anything else
+    that is done to it computes the logits after all.
     """
 
     def __init__(self, head: nn.Linear, x: Tensor, scale: float = 1.0, outer: float | None = None) -> None:

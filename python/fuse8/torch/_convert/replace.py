@@ -64,8 +64,8 @@ def convert(
         recipe: A `Recipe`, or "speculative", "current", "delayed", "block" or "mxfp8".
         filter: Takes each candidate's name and module, and says whether to swap it. The default swaps all but
             output heads and routers. A filter of your own decides about those too.
-        logits: If False, such a language model returns `logits=None` when it is given labels. Its head and its
-            loss then run together in chunks, which saves the logits' memory.
+        logits: If False, such a language model returns `logits=None` when it is given labels. Its head and
+            its loss then run together in chunks, which saves the logits' memory.
     """
     check_model("convert", model)
     if filter is not None and not callable(filter):
@@ -74,8 +74,8 @@ def convert(
     language_models = {module: loss for module in model.modules() if (loss := losses.replacement(module))}
     if not logits and not language_models:
         raise ValueError(
-            f"convert: logits is False, but that needs a language model of transformers with its usual loss, and "
-            f"this {type(model).__name__} has none; a model of your own can call linear_cross_entropy"
+            "convert: logits is False, but that needs a language model of transformers with its usual loss, "
+            f"and this {type(model).__name__} has none; a model of your own can call linear_cross_entropy"
         )
     skipped = set(recognize.out_of_reach(model))
     if filter is None:

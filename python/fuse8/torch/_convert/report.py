@@ -72,7 +72,7 @@ def fp8_share(model: nn.Module) -> float | None:
 def _fusions(
     module: Any, found: dict[nn.Module, str], prefix: str = ""
 ) -> Iterator[tuple[str, str, str, int]]:
-    """Notes in `found` what each part joins, and gives a row for each outermost block that has something to say."""
+    """Notes in `found` what each part joins, and gives a row for each outermost block that has run."""
     if isinstance(module, (LayerNormLinear, LayerNormMLP)):
         norm, *layers = parts = list(module.children())
         runs = norm_step(norm) is not None and can_join(*layers)

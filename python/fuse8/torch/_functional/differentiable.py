@@ -16,11 +16,11 @@ def _rotation(qkv: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bo
     check_input("rotary", "cos", cos)
     check_tensor("rotary", "sin", sin, cos.device, (cos.dtype,), cos.shape)
     sizes = zip(reversed(cos.shape[:-1]), reversed(qkv.shape[:-1]), strict=False)
-    fits = cos.dim() <= qkv.dim() and all([own in (1, needed) for own, needed in sizes])
+    fits = cos.dim() <= qkv.dim() and all(own in (1, needed) for own, needed in sizes)
     if not fits or cos.shape[-1] not in (width, width // 2):
         raise ValueError(
-            f"rotary: cos has shape {list(cos.shape)}, but it must broadcast to {list(qkv.shape[:-1])} with a "
-            f"last dimension of {width // 2} or {width}; rotary_dim sets how much of a head turns"
+            f"rotary: cos has shape {list(cos.shape)}, but it must broadcast to {list(qkv.shape[:-1])} with "
+            f"a last dimension of {width // 2} or {width}; rotary_dim sets how much of a head turns"
         )
     tables = steps.positions(cos, qkv), steps.positions(sin, qkv)
     return steps.Rotation(*tables, width, interleaved, cos.shape[-1] == width)
@@ -60,8 +60,8 @@ def rotary(
     kv_heads = heads if kv_heads is None else kv_heads
     if heads < 1 or kv_heads < 0 or qkv.shape[-1] % (heads + 2 * kv_heads) != 0:
         raise ValueError(
-            f"rotary: qkv has {qkv.shape[-1]} features, but it needs equal heads: {heads} of q, and {kv_heads} "
-            "each of k and v"
+            f"rotary: qkv has {qkv.shape[-1]} features, but it needs equal heads: {heads} of q, and "
+            f"{kv_heads} each of k and v"
         )
     size, norm = qkv.shape[-1] // (heads + 2 * kv_heads), None
     if q_gamma is not None and k_gamma is not None:
@@ -73,11 +73,8 @@ def rotary(
         steps.Heads(size, heads, kv_heads, kv_heads), rotation if rotation.width else None, norm
     )
     q, k, v = run("rotary", qkv, qkv.shape[-1], [step], qkv.dtype)
-    return (
-        q.unflatten(-1, (heads, size)),
-        k.unflatten(-1, (kv_heads, size)),
-        v.unflatten(-1, (kv_heads, size)),
-    )
+    q, k, v = (part.view(*part.shape[:-1], part.shape[-1] // size, size) for part in (q, k, v))
+    return q, k, v
 
 
 def _loss(

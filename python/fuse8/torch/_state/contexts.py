@@ -61,7 +61,7 @@ class _Span:
         self.modules: set[int] = set()
 
     def began_a_checkpoint(self) -> bool:
-        # A reentrant one runs inside an autograd function, where forward AD is off. Others hook what is saved.
+        # A reentrant one runs in an autograd function, where forward AD is off. Others hook what is saved.
         return not torch._C._is_fwd_grad_enabled() or _saving_hooks() != self.hooks
 
 
@@ -98,7 +98,7 @@ def disabled() -> Context:
 
 
 def outside_spans(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For a captured pass that `is_disabled` has cleared: a graph's guards see only whether a span is open."""
+    """For a captured pass that `is_disabled` has cleared: its guards see only whether a span is open."""
     spans, _open.spans = _open.spans, []
     try:
         return function(*arguments)
