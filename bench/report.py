@@ -9,7 +9,7 @@ import layer_results
 import step_results
 from layer_tables import layers_tables
 from results import HEADLINE, OWN, InputError, Run
-from score_tables import peers_table, scores_table
+from score_tables import models_table, peers_table, scores_table
 
 
 def splice(page: str, name: str, text: str) -> str:
@@ -30,6 +30,13 @@ def report_scores(results: Path, docs: Path) -> None:
     charts.save(charts.scores_chart(run), docs / "img" / "scores.svg")
 
 
+def report_models(results: Path, docs: Path) -> None:
+    run, path = Run.load(results), docs / "performance.md"
+    if not run.select(OWN, "model"):
+        raise InputError(f"{results} has no model case")
+    path.write_text(splice(path.read_text(encoding="utf-8"), "models", models_table(run)), encoding="utf-8")
+
+
 def report_layers(results: Path, docs: Path) -> None:
     tables = layers_tables(layer_results.load(results))
     path = docs / "pytorch.md"
@@ -48,6 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--results", type=Path, metavar="FILE", help="from peers.py or `fuse8 bench`: tables and scores.svg")
+    add("--models", type=Path, metavar="FILE", help="from `fuse8 bench --cases model`: their table")
     add("--widths", type=Path, metavar="FILE", help="from `fuse8 bench --widths`: widths.svg")
     add("--layers", type=Path, metavar="FILE", help="from layers.py: tables of pytorch.md")
     add(
@@ -59,11 +67,13 @@ def main(arguments: list[str] | None = None) -> None:
     )
     add("--docs", type=Path, default=Path(__file__).resolve().parents[1] / "docs", metavar="FOLDER")
     options = parser.parse_args(arguments)
-    if not (options.results or options.widths or options.layers or options.steps):
-        parser.error("give at least one of --results, --widths, --layers and --steps")
+    if not (options.results or options.models or options.widths or options.layers or options.steps):
+        parser.error("give at least one of --results, --models, --widths, --layers and --steps")
     try:
         if options.results:
             report_scores(options.results, options.docs)
+        if options.models:
+            report_models(options.models, options.docs)
         if options.widths:
             charts.save(charts.widths_chart(Run.load(options.widths)), options.docs / "img" / "widths.svg")
         if options.layers:

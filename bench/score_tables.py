@@ -55,7 +55,7 @@ def _by_case_and_shape(cells: list[Cell], text: Callable[[Cell], str]) -> str:
 
 def scores_table(run: Run) -> str:
     """fuse8's scores by case and shape, then their geometric means by class of shape."""
-    cells = run.select(OWN)
+    cells = run.select(OWN, "core") + run.select(OWN, "recipe")
     means = [
         [f"{group.capitalize()} cases"]
         + [
@@ -71,6 +71,19 @@ def scores_table(run: Run) -> str:
             markdown(["Geometric mean", *(name.capitalize() for name in SHAPE_CLASSES)], means),
         ]
     )
+
+
+def models_table(run: Run) -> str:
+    """The model cases, each at its own shapes."""
+    cells = run.select(OWN, "model")
+    rows = [
+        [
+            f"`{case}`",
+            ", ".join(f"{_text(cell)} at {shape_of(cell)}" for cell in cells if cell["case"] == case),
+        ]
+        for case in dict.fromkeys(cell["case"] for cell in cells)
+    ]
+    return f"{run.describe()}.\n\n" + markdown(["Case", "Scores"], [*rows, ["Geometric mean", _mean(cells)]])
 
 
 def _peer_mean_row(title: str, served: list[Cell], scores: list[float], own: list[Cell]) -> Row:

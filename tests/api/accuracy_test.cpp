@@ -145,8 +145,8 @@ TEST_P(Accuracy, NormBackward) {
 }
 
 TEST_P(Accuracy, Activations) {
-  constexpr const char* kNames[] = {"`Gelu`", "`QuickGelu`",   "`Silu`",
-                                    "`Relu`", "`SquaredRelu`", "`Sigmoid`"};
+  constexpr const char* kNames[] = {"`Gelu`",        "`QuickGelu`", "`Silu`",      "`Relu`",
+                                    "`SquaredRelu`", "`Sigmoid`",   "`ExactGelu`", "`ClampedSwish`"};
   constexpr Shape kSample{256, 1024};
   Arena arena(device());
   Matrix& x = arena.input("x", DType::F32, kSample);

@@ -74,6 +74,8 @@ def test_fully_fused_and_no_further_from_high_precision(family, device):
 
 @pytest.mark.parametrize("family", ["Qwen3", "Gemma3", "GPT2", "Falcon40B", "Bert", "nanoGPT"])
 def test_other_lengths_stay_fused(family, device):
+    if family == "Falcon40B" and torch.__version__ < "2.9":
+        pytest.skip("this TorchDynamo cannot trace Falcon's attention for a length that changes")
     model = f8.convert(build(family, device), usable("speculative", device))
     for length in (12, 7, 3, 16, 64, 1):
         fused = gradients(family, model, length=length)
@@ -198,7 +200,10 @@ class Turning(nn.Module):
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 4, 16)).unbind(2)
-        return self.turn(q, self.cos, self.sin) * self.turn(k, self.cos, self.sin).flip(1) + v
+        with torch.set_grad_enabled(self.cos.requires_grad), torch.autocast(x.device.type, enabled=False):
+            tables = self.cos.cos(), self.sin.sin()
+        cos, sin = (table.unsqueeze(0) for table in tables)
+        return self.turn(q, cos, sin) * self.turn(k, cos, sin).flip(1) + v
 
 
 def in_halves(x, cos, sin):

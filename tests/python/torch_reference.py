@@ -130,7 +130,8 @@ def stepwise(model, recipe, names):
         last = {}
 
         def forward(index, x):
-            if index == 0:
+            if last.get("x") is not x:
+                last["x"] = x
                 bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
                 last["y"] = linear(x, torch.cat(weights), bias, recipe).split([len(w) for w in weights], -1)
             return last["y"][index].clone()

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from fuse8.torch._capture.nodes import PURE, consumers, example, is_barrier, name_of
 from fuse8.torch._chain.autograd import NO_RECIPE, call
 
+_SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
 # The tensors that a step takes, from its fields.
 _TENSOR_COUNTS: dict[str, Callable[[Any], int]] = {
     "norm": lambda fields: 1 + fields[3],
@@ -88,7 +89,8 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._chains: dict[Node, Chain] = {}
-        self._barriers = [node for node in graph.nodes if is_barrier(node)]
+        self._switches = [node for node in graph.nodes if name_of(node) in _SWITCHES]
+        self._barriers = [node for node in graph.nodes if is_barrier(node) and node not in self._switches]
         for node in graph.nodes:
             if (chain := _from_operator(node)) is not None:
                 node.target, chain.node, self._chains[node] = call, node, chain
@@ -109,8 +111,19 @@ class Editor:
 
     def may_move(self, nodes: Iterable[Node]) -> bool:
         """Whether work may move among these nodes' places."""
-        first, *_, last = sorted([*nodes] * 2)
-        return not any(first < barrier < last for barrier in self._barriers)
+        places = sorted(nodes)
+        is_open = not any(places[0] < barrier < places[-1] for barrier in self._barriers)
+        return is_open and len(set(map(self._modes, places))) == 1
+
+    def _modes(self, node: Node) -> tuple[bool, tuple[Node, ...]]:
+        """Whether grad mode is the other one than at the start, and the autocast contexts that are open."""
+        switches = [switch for switch in self._switches if switch < node]
+        grad = [switch.args[0] for switch in switches if name_of(switch) == "_set_grad_enabled"]
+        left = [switch.args[0] for switch in switches if name_of(switch) == "_exit_autocast"]
+        entered = (
+            switch for switch in switches if name_of(switch) == "_enter_autocast" and switch not in left
+        )
+        return bool(grad) and grad[0] == grad[-1], tuple(entered)
 
     def add(self, chain: Chain, after: Node) -> Chain:
         chain.node = self.call(after, call)

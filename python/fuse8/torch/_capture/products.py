@@ -94,7 +94,7 @@ class Product:
         chain = replace(first, steps=[(("linear", self._sizes, *fields[2:]), tensors), *last])
         chain.modules = [name for layer in self._layers for name in layer.modules]
         after = max([min(layer.node for layer in self._layers), *chain.operands, *chain.keys])
-        if not self._editor.may_move([*replaced, *(layer.node for layer in self._layers)]):
+        if not self._editor.may_move([after, *replaced, *(layer.node for layer in self._layers)]):
             return None
         # What reads v before the tables exist can wait, if it only changes the layout.
         early: set[Node] = set()

@@ -70,7 +70,8 @@ _OURS = {"ForCausalLMLoss": causal_lm_loss, "ForMaskedLMLoss": masked_lm_loss}
 
 
 def has_our_loss(model: nn.Module) -> bool:
-    return vars(model).get("_loss_function") in _OURS.values()
+    loss = getattr(model, "_loss_function", None)
+    return (loss is causal_lm_loss or loss is masked_lm_loss) and hasattr(type(model), "loss_function")
 
 
 def replacement(model: Any) -> Any:

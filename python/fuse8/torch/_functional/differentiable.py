@@ -16,8 +16,8 @@ def _rotation(qkv: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bo
     check_input("rotary", "cos", cos)
     check_tensor("rotary", "sin", sin, cos.device, (cos.dtype,), cos.shape)
     sizes = zip(reversed(cos.shape[:-1]), reversed(qkv.shape[:-1]), strict=False)
-    fits = cos.dim() <= qkv.dim() and all(own in (1, needed) for own, needed in sizes)
-    if not fits or cos.shape[-1] not in (width, width // 2):
+    misfits = [own for own, needed in sizes if own != 1 and own != needed]
+    if misfits or cos.dim() > qkv.dim() or cos.shape[-1] not in (width, width // 2):
         raise ValueError(
             f"rotary: cos has shape {list(cos.shape)}, but it must broadcast to {list(qkv.shape[:-1])} with "
             f"a last dimension of {width // 2} or {width}; rotary_dim sets how much of a head turns"
