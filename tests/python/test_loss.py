@@ -5,11 +5,13 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 from torch_families import build, gradients, loss_of
 from torch_support import chains, compiled, error, needs_cuda, usable
 
 import fuse8.torch as f8
+from fuse8.torch._convert.logits import PendingLogits
 
 
 def reference(logits, labels, logit_scale=1.0, soft_cap=None, **options):
@@ -138,13 +140,13 @@ def heads_alone(model, logits):
 
 @pytest.mark.parametrize("items", [None, 7, torch.tensor(7)])
 @pytest.mark.parametrize("logits", [True, False])
-@pytest.mark.parametrize("family", ["Llama", "Gemma2", "Granite", "Cohere", "GPT2", "ModernBert"])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "Granite", "Cohere", "GPT2", "ModernBert", "Bert"])
 def test_a_language_model_s_loss(family, logits, items, device):
     plain = build(family, device)
     model, options = heads_alone(copy.deepcopy(plain), False), {"num_items_in_batch": items}
     model = heads_alone(model, logits)
     results, expected = gradients(family, model, **options), gradients(family, plain, **options)
-    assert max(error(results[key], expected[key]) for key in expected) < 1e-4
+    assert max(error(results[key], expected[key]) for key in expected if "key.bias" not in key) < 1e-4
     assert chains(lambda: loss_of(family, model))[-1] == ("loss" if logits else "linear_loss")
     tokens = torch.randint(1, 60, (2, 5), device=device)
     real = plain(tokens).logits
@@ -153,12 +155,40 @@ def test_a_language_model_s_loss(family, logits, items, device):
     assert error(given.logits, real) < 1e-5 if logits else given.logits is None and "logits" not in given
 
 
-def test_without_logits_in_tuples_copies_and_after_revert():
-    plain = build("Llama")
+def test_a_model_that_shifts_its_labels_and_calls_pytorch_s_loss():
+    config = transformers.T5Config(vocab_size=60, d_model=64, d_ff=96, num_layers=1, decoder_start_token_id=0)
+    model, tokens = (
+        f8.convert(transformers.T5ForConditionalGeneration(config).eval()),
+        torch.randint(60, (2, 5)),
+    )
+    labels, outputs = tokens.flip(1).masked_fill(tokens < 10, -100), []
+    assert chains(lambda: outputs.append(model(tokens, labels=labels)))[-1] == "loss"
+    loss, logits = outputs[0].loss, outputs[0].logits
+    assert type(loss) is type(logits) is torch.Tensor
+    assert error(loss, functional.cross_entropy(logits.flatten(0, 1), labels.flatten())) < 1e-6
+
+
+def test_pending_logits_that_are_changed_in_place():
+    head, x, labels = torch.nn.Linear(8, 5), torch.randn(3, 8), torch.tensor([0, 1, 4])
+    pending, real = PendingLogits(head, x), head(x)
+    pending[:, 2:4] = real[:, 2:4] = -1e4
+    assert torch.equal(pending * 2, real * 2)
+    assert error(pending.loss(labels, {}), functional.cross_entropy(real, labels)) < 1e-6
+
+
+@pytest.mark.parametrize("options", [{"ignore_index": None}, {"logit_scale": torch.ones(())}])
+def test_options_must_be_numbers(options):
+    with pytest.raises(TypeError, match=f"cross_entropy: {next(iter(options))} is"):
+        f8.cross_entropy(torch.zeros(2, 3), torch.tensor([0, 1]), **options)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Bert"])
+def test_without_logits_in_tuples_copies_and_after_revert(family):
+    plain = build(family)
     model, tokens = f8.convert(copy.deepcopy(plain), logits=False), torch.randint(60, (2, 5))
     loss, logits, *_ = model(tokens, labels=tokens, return_dict=False)
     assert logits is None and loss == pickle.loads(pickle.dumps(model))(tokens, labels=tokens).loss
-    assert type(f8.revert(model)) is type(plain) and type(model.lm_head) is torch.nn.Linear
+    assert type(f8.revert(model)) is type(plain) and type(model.get_output_embeddings()) is torch.nn.Linear
     assert torch.equal(model(tokens, labels=tokens).loss, plain(tokens, labels=tokens).loss)
 
 

@@ -1,6 +1,7 @@
 """Argument checks. The extension sees matrices, so whatever it cannot know is checked here."""
 
 from collections.abc import Collection, Sequence
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ def check_types(operation: str, optional: Collection[str] = (), **tensors: objec
         if not isinstance(x, Tensor) and (x is not None or name not in optional):
             found = "None" if x is None else f"a {type(x).__name__}"
             raise TypeError(f"{operation}: {name} is {found}, but it must be a tensor")
+
+
+def check_numbers(operation: str, kind: type, **numbers: object) -> None:
+    kinds = (Integral, torch.SymInt) if kind is int else (Real, torch.SymInt, torch.SymFloat)
+    for name, value in numbers.items():
+        if not isinstance(value, kinds):
+            needed = "an integer" if kind is int else "a plain number"
+            raise TypeError(f"{operation}: {name} is {value!r}, but it must be {needed}")
 
 
 def check_tensor(

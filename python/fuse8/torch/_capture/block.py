@@ -15,6 +15,7 @@ from fuse8.torch._convert.classes import Derived
 from fuse8.torch._library import capturing, constant_to_compiler
 from fuse8.torch._nn.parts import has_global_hooks, is_wrapped
 from fuse8.torch._state.contexts import is_disabled, outside_spans
+from fuse8.torch._state.routes import note_apart, ran_apart
 
 _captures: dict[Any, Any] = {}
 
@@ -76,25 +77,27 @@ def _try_graph(block: "Block", args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not tensors or not are_plain(tensors) or forward_ad._current_level >= 0 or is_disabled(block):
         return False, None
     parts, caches = parts_of(block), [value for value in values if is_cache(value)]
-    if obstacle(parts) or torch._C._are_functorch_transforms_active():
+    if obstacle(parts) or torch._C._are_functorch_transforms_active() or ran_apart(block):
         return False, None
+    capture = capture_of(block, parts, create=True)
     if len(caches) > 1 or (caches and not is_empty_for(caches[0], [block, *parts])):
+        capture.detour = "it is given a cache that is in use or of a special kind; try use_cache=False"
         return False, None
     stand_in = EmptyCache()
     if caches:
         args = tuple([stand_in if value is caches[0] else value for value in args])
         kwargs = {name: stand_in if value is caches[0] else value for name, value in kwargs.items()}
-    capture = capture_of(block, parts, create=True)
     missed = capture.MISSED
     result = outside_spans(capture.replay, block, args, kwargs)
     if result is missed:
         kind = block.training, torch.is_grad_enabled(), *map(type, values)
-        if kind in capture.refusals or capturing(tensors[0]):
+        refusals = capture.refusals.setdefault(block, {})
+        if kind in refusals or capturing(tensors[0]) or not capture.may_record():
             return False, None
         hooked = [part for part in parts if part._forward_hooks]
         result, reason = outside_spans(capture.record, block, args, kwargs, hooked)
         if result is missed:
-            return False, lambda: capture.refusals.update({kind: reason})
+            return False, lambda: refusals.update({kind: reason})
     if caches:
         if any(leaf is stand_in for leaf in tree_leaves(result)):
             result = torch.utils._pytree.tree_map_only(EmptyCache, lambda _: caches[0], result)
@@ -114,6 +117,7 @@ class Block(Derived):
         ran, result = _try_graph(self, args, kwargs)
         if ran:
             return result
+        note_apart(self)
         output = self._own_forward(*args, **kwargs)
         # A call that was simply wrong has raised by now, and says nothing about the next.
         if result is not None:

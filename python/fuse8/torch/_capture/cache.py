@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fuse8.torch._capture.strides import ANY_STRIDES
+
 
 def is_cache(value: object) -> bool:
     return hasattr(type(value), "get_seq_length")
@@ -12,7 +14,8 @@ def is_cache(value: object) -> bool:
 
 def is_empty_for(cache: Any, parts: Sequence[nn.Module]) -> bool:
     """Whether it will hand these modules' keys and values back as they are."""
-    layers = {index for part in parts if isinstance(index := vars(part).get("layer_idx"), int)}
+    named = (vars(part).get(name) for part in parts for name in ("layer_idx", "layer_id"))
+    layers = {index for index in named if isinstance(index, int)}
     kind = type(cache)
     if not layers or kind.__name__ != "DynamicCache" or not kind.__module__.startswith("transformers."):
         return False
@@ -31,7 +34,7 @@ class EmptyCache:
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if self.updates:
             raise NotImplementedError("a second update of the cache")
-        self.updates.append(((keys, values, *args), kwargs))
+        self.updates.append(((ANY_STRIDES(keys), ANY_STRIDES(values), *args), kwargs))
         return keys, values
 
     def pass_on(self, cache: Any) -> None:

@@ -3,12 +3,15 @@
 Dynamo's guards decide whether a graph suits a call. Nothing is generated or compiled.
 """
 
+import functools
+import re
 import threading
 import types
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch._dynamo
@@ -17,7 +20,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
-from fuse8.torch._capture import nodes
+from fuse8.torch._capture import nodes, strides
 from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
 from fuse8.torch._chain.autograd import fixed_call
 
@@ -28,7 +31,10 @@ _SETTINGS = {
     "accumulated_recompile_limit": 256,
     "optimize_ddp": False,
     "skip_fsdp_guards": False,
+    "skip_nnmodule_hook_guards": False,
+    "use_numpy_random_stream": True,
 }
+_HOOKS_OF_PARTS = re.compile(r"L\['block'\](\._modules\['[^']*'\])*\._(forward|backward)(_pre)?_hooks")
 _lock = threading.RLock()
 _NOT_WORK = nodes.LAYOUTS | {"size", "unsafe_split_with_sizes", ""}
 
@@ -39,13 +45,30 @@ def _entry(block: Any, args: Any, kwargs: Any) -> Any:
     return block._own_forward(*args, **kwargs)
 
 
+def _calls_cached_function(guards: Sequence[Any]) -> bool:
+    """Of the user's own; the libraries cache only what never changes."""
+    values = [guard.value for guard in guards if guard.has_value]
+    methods = {name for guard in guards for name in re.findall(r"(\w+)\.__wrapped__", guard.orig_guard.name)}
+    values += [getattr(kind, name, None) for kind in set(map(type, values)) for name in methods]
+    homes = {str(value.__module__) for value in values if type(value) is functools._lru_cache_wrapper}
+    return any(home.partition(".")[0] not in ("torch", "transformers") for home in homes)
+
+
+def _keep_guards(guards: Sequence[Any]) -> list[bool]:
+    """All but those on the hooks of the block's parts, which it checks itself."""
+    if _calls_cached_function(guards):
+        raise NotImplementedError("it calls a cached function, whose cache TorchDynamo would ignore")
+    return [not _HOOKS_OF_PARTS.fullmatch(guard.orig_guard.name) for guard in guards]
+
+
 class Capture:
     """The graphs of all the blocks that are built alike.
 
     Attributes:
         chains: For each part of the block, the steps of the chain that it joined in the last graph.
         left: The operations of that graph that PyTorch runs.
-        refusals: For each kind of call that could not be captured, the reason.
+        refusals: For each block, the kinds of call that could not be captured, and why.
+        detour: Why the last call that a block could not try ran its own code.
     """
 
     MISSED = MISSED
@@ -53,11 +76,16 @@ class Capture:
     def __init__(self, name: str) -> None:
         self.chains: dict[str, list[str]] = {}
         self.left: list[str] | None = None
-        self.refusals: dict[Any, str] = {}
+        self.refusals: WeakKeyDictionary[nn.Module, dict[Any, str]] = WeakKeyDictionary()
+        self.detour = ""
         # Dynamo keeps its graphs with the code, and what it learns of changing sizes with the code's name.
         entry = types.FunctionType(_entry.__code__.replace(co_name=f"{name}_{id(self):x}"), globals())
         self.replay: Callable[..., Any] = torch._dynamo.run(entry)
         self._entry = entry
+
+    @staticmethod
+    def may_record() -> bool:
+        return bool(torch._dynamo.eval_frame._stance.stance == "default")
 
     def record(
         self, block: nn.Module, args: Any, kwargs: Any, hooked: Sequence[nn.Module]
@@ -70,7 +98,8 @@ class Capture:
             for module in hooked:  # Their hooks are idle, but cannot be traced.
                 stack.callback(setattr, module, "_forward_hooks", module._forward_hooks)
                 module._forward_hooks = type(module._forward_hooks)()
-            compiled = torch.compile(self._entry, backend=_Backend(self), fullgraph=True)
+            options: Any = {"guard_filter_fn": _keep_guards}
+            compiled = torch.compile(self._entry, backend=_Backend(self), fullgraph=True, options=options)
             try:
                 return compiled(block, args, kwargs), "TorchDynamo is switched off"
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
@@ -82,12 +111,15 @@ class _Backend:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
 
-    def __call__(self, module: GraphModule, _inputs: Any) -> Callable[..., Any]:
+    def __call__(self, module: GraphModule, _inputs: Any, **_options: Any) -> Callable[..., Any]:
         if depends_on_strides(module) or any(
             "flex_attention" in str(node.target) for node in module.graph.nodes
         ):
             raise NotImplementedError("it has kernels of its own, which only torch.compile can capture")
         chains = rewrite(module)
+        for node in module.graph.find_nodes(op="call_function", target=strides.ANY_STRIDES):
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
         self._capture.chains = {name: chain.kinds for chain in chains for name in chain.modules}
         work = (node for node in module.graph.nodes if isinstance(nodes.example(node), torch.Tensor))
         names = (nodes.name_of(node) for node in work)

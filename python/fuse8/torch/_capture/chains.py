@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fuse8.torch._capture import strides
 from fuse8.torch._capture.nodes import PURE, consumers, example, is_barrier, name_of
 from fuse8.torch._chain.autograd import NO_RECIPE, call
 
@@ -135,10 +136,16 @@ class Editor:
         with self.graph.inserting_after(after):
             return self.graph.call_function(function, args)
 
-    def replace(self, old: Node, new: Node, dtype: torch.dtype | None = None) -> None:
-        """`new` has the values of `old`, in `dtype` if that is given."""
-        wanted = example(old).dtype
+    def may_replace(self, node: Node) -> bool:
+        return not strides.shows_gaps(node, self._chains)
+
+    def replace(self, old: Node, new: Node, dtype: torch.dtype | None = None, is_part: bool = False) -> None:
+        """`new` has the values of `old`, in `dtype` if that is given. It is contiguous, unless `is_part`."""
+        wanted, order = example(old).dtype, strides.traced_order(old)
         new.meta.setdefault("example_value", example(old))
+        if (is_part or order != tuple(sorted(order))) and strides.are_relied_on(old, self._chains):
+            new = self.call(new, strides.in_order, new, order)
+            new.meta["example_value"] = example(old)
         widened = None
         for user in list(old.users):
             if dtype in (None, wanted) or _is_cast_anyway(old, user, dtype):

@@ -49,7 +49,7 @@ class Product:
         if (chain := self._join([], [layer.result for layer in self._layers])) is not None:
             parts = editor.call(chain.result, Tensor.unsafe_split_with_sizes, chain.result, self._sizes, -1)
             for index, layer in enumerate(self._layers):
-                editor.replace(layer.result, editor.call(parts, operator.getitem, parts, index))
+                editor.replace(layer.result, editor.call(parts, operator.getitem, parts, index), is_part=True)
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -95,6 +95,8 @@ class Product:
         chain.modules = [name for layer in self._layers for name in layer.modules]
         after = max([min(layer.node for layer in self._layers), *chain.operands, *chain.keys])
         if not self._editor.may_move([after, *replaced, *(layer.node for layer in self._layers)]):
+            return None
+        if not all(map(self._editor.may_replace, replaced)):
             return None
         # What reads v before the tables exist can wait, if it only changes the layout.
         early: set[Node] = set()
@@ -239,7 +241,7 @@ class Product:
             if len(features) > 1 or axes != tuple(sorted(axes)) or repeats > 1:
                 order = tuple(map(axes.index, sorted(axes)))
                 new = editor.call(new, _arrange, new, heads.size, repeats, features, order)
-            editor.replace(part.node, new, chain.dtype)
+            editor.replace(part.node, new, chain.dtype, is_part=True)
         return True
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuse8.torch._capture import formulas
 from fuse8.torch._capture.chains import Chain, Editor, module_path
-from fuse8.torch._capture.nodes import CASTS, example, is_float, name_of, shape_of
+from fuse8.torch._capture.nodes import CASTS, consumers, example, is_barrier, is_float, name_of, shape_of
 from fuse8.torch._capture.products import Product
 from fuse8.torch._capture.tidy import tidy
 from fuse8.torch._chain import steps
@@ -42,6 +42,9 @@ def _ones(x: Tensor) -> Tensor:
 
 def _take_norm(editor: Editor, x: Node) -> None:
     if (found := formulas.find_norm(x)) is None or not editor.may_move(found.region.path):
+        return
+    # The chain keeps x for backward, where the model's own code may have kept a copy.
+    if any(user > found.region.end and is_barrier(user) for user in consumers(x)):
         return
     end, parameters, zero_centered = found.region.end, list(found.region.operands), False
     if parameters and _is_left_out(end):
@@ -97,8 +100,11 @@ def _share_products(editor: Editor) -> None:
     for chain in editor.chains:
         if chain.kinds == ["linear"] and chain.result.users and 0 not in shape_of(chain.result):
             dtypes = tuple(example(tensor).dtype for tensor in chain.operands)
-            # A transposed weight has a GEMM of its own.
-            groups[chain.x, chain.recipe, chain.dtype, dtypes, chain.steps[0][0][3] and chain].append(chain)
+            # A transposed weight has a GEMM of its own, and a detached result must leave its gradient None.
+            is_alone = chain.steps[0][0][3] or all(
+                name_of(user) == "detach" for user in consumers(chain.result)
+            )
+            groups[chain.x, chain.recipe, chain.dtype, dtypes, is_alone and chain].append(chain)
     for layers in groups.values():
         # Where attention and the MLP run side by side, their layers share an input too.
         layers = _untaken(editor, layers, Product.take_gate, (2, 1))
@@ -114,13 +120,10 @@ def _take_factor(editor: Editor, chain: Chain) -> None:
         return
     if name_of(user := next(iter(result.users))) == "mul" and not user.kwargs:
         factor = [example(arg) for arg in user.args if arg is not result]
-        is_number = len(factor) == 1 and isinstance(factor[0], (int, float, torch.SymFloat))
-        is_number = is_number and (
-            not isinstance(factor[0], torch.SymFloat) or factor[0].node.hint is not None
-        )
-        if is_number and 0 < abs(scale := float(guard_scalar(factor[0]))) < math.inf:
+        # A symbol is one that has changed, and each of its values would need a graph.
+        if len(factor) == 1 and isinstance(scale := factor[0], (int, float)) and 0 < abs(scale) < math.inf:
             fields, tensors = chain.steps[-1]
-            chain.steps[-1] = (*fields[:-1], scale), tensors
+            chain.steps[-1] = (*fields[:-1], float(scale)), tensors
             chain.update()
             editor.replace(user, result)
 

@@ -94,6 +94,6 @@ def loss(
 ) -> Step:
     """`head` is empty, or has the weight and any bias of a linear layer before the loss."""
     numbers = float(label_smoothing), float(logit_scale), float(soft_cap)
-    options = REDUCTIONS.index(reduction), ignore_index, *numbers
+    options = REDUCTIONS.index(reduction), int(ignore_index), *numbers
     fields = ("linear_loss", *options, head[0].shape[0], len(head) > 1) if head else ("loss", *options)
     return fields, [*head, labels.unsqueeze(-1)]

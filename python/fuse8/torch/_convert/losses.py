@@ -1,14 +1,17 @@
 """The losses of transformers' language models, on fuse8's cross-entropy."""
 
+import inspect
 import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fuse8.torch._convert.logits import PendingLogits
 from fuse8.torch._functional.differentiable import cross_entropy
 from fuse8.torch._library import HIGH_PRECISION
+from fuse8.torch._nn.parts import origin
 from fuse8.torch._state.contexts import is_disabled
 
 _THEIRS = "transformers.loss.loss_utils"
@@ -66,12 +69,55 @@ def causal_lm_loss(
     return masked_lm_loss(logits, shift_labels, vocab_size, num_items_in_batch, ignore_index)
 
 
+def _cross_entropy(logits: Any, labels: Any, weight: Any = None, **options: Any) -> Any:
+    """For a call of PyTorch's; None if it is not served."""
+    options = {name: value for name, value in options.items() if value is not None}
+    is_plain = weight is None and options.keys() <= {"ignore_index", "reduction", "label_smoothing"}
+    if (
+        not is_plain
+        or len(logits.shape) != 2
+        or labels.dim() != 1
+        or not _serves(logits, labels, logits.shape[1])
+    ):
+        return None
+    if isinstance(logits, PendingLogits):
+        return logits.loss(labels, options)
+    return cross_entropy(logits, labels, **options)
+
+
+class Labels(Tensor):
+    """For a model that calls PyTorch's cross-entropy itself: these labels turn that into ours."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_passed_on = function in _RESHAPING and isinstance(args[0], cls)
+        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = tree_map_only(cls, lambda labels: labels.as_subclass(Tensor), (args, kwargs or {}))
+        if function is nn.functional.cross_entropy and (loss := _cross_entropy(*args, **kwargs)) is not None:
+            return loss
+        result = function(*args, **kwargs)
+        return result.as_subclass(cls) if is_passed_on else result
+
+
+_RESHAPING = {Tensor.view, Tensor.reshape, Tensor.contiguous, Tensor.to, Tensor.__getitem__}
 _OURS = {"ForCausalLMLoss": causal_lm_loss, "ForMaskedLMLoss": masked_lm_loss}
 
 
 def has_our_loss(model: nn.Module) -> bool:
     loss = getattr(model, "_loss_function", None)
     return (loss is causal_lm_loss or loss is masked_lm_loss) and hasattr(type(model), "loss_function")
+
+
+def _names_in(kind: Any) -> set[str]:
+    methods = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
+    return {name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names}
+
+
+def calls_pytorch(kind: Any) -> bool:
+    """Whether it is a class of transformers that, like BERT's, does not go through `loss_function`."""
+    return bool(origin(kind)) and _names_in(kind) & {"loss_function", "CrossEntropyLoss"} == {
+        "CrossEntropyLoss"
+    }
 
 
 def replacement(model: Any) -> Any:
@@ -81,6 +127,8 @@ def replacement(model: Any) -> Any:
         return None
     if "_loss_function" in vars(model):
         return model._loss_function if has_our_loss(model) else None
+    if "loss_function" not in _names_in(type(model)):
+        return masked_lm_loss if calls_pytorch(type(model)) else None
     # The property would warn of a missing `loss_type`.
     own = theirs.LOSS_MAPPING.get(getattr(model, "loss_type", None), theirs.LOSS_MAPPING["ForCausalLM"])
     return _OURS.get(getattr(own, "__name__", "")) if getattr(own, "__module__", "") == _THEIRS else None

@@ -11,7 +11,8 @@ from fuse8.torch._checkpoint import adapters
 from fuse8.torch._convert import losses, recognize
 from fuse8.torch._convert.blocks import make_blocks
 from fuse8.torch._convert.classes import Derived, change_class, derived
-from fuse8.torch._convert.logits import Head, WithoutLogits
+from fuse8.torch._convert.language_models import WithLoss, WithoutLogits
+from fuse8.torch._convert.logits import Head
 from fuse8.torch._convert.report import check_model, fp8_share
 from fuse8.torch._nn.linear import FP8Module
 from fuse8.torch._nn.norm import NormModule, RMSNorm
@@ -34,6 +35,8 @@ def _swap(module: Any, kind: type, recipe: Recipe) -> None:
 def _set_loss(model: Any, loss: Any, logits: bool) -> None:
     model.loss_function = loss
     if logits:
+        if losses.calls_pytorch(type(model)):
+            change_class(model, derived(WithLoss, type(model)))
         return
     change_class(model, derived(WithoutLogits, type(model)))
     if type(head := model.get_output_embeddings()) is nn.Linear:
@@ -42,7 +45,7 @@ def _set_loss(model: Any, loss: Any, logits: bool) -> None:
 
 def _keep_logits(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, (Head, WithoutLogits)) and type(module) is module._exact_type:
+        if isinstance(module, (Head, WithLoss, WithoutLogits)) and type(module) is module._exact_type:
             change_class(module, module._original)
 
 
@@ -92,8 +95,9 @@ def convert(
     for module, kind in swaps:
         _swap(module, kind, chosen)
     make_blocks(model)
-    for module, loss in language_models.items() if swaps or not logits else ():
-        _set_loss(module, loss, logits)
+    for module, loss in language_models.items():
+        if swaps or not logits or losses.has_our_loss(module):
+            _set_loss(module, loss, logits)
     for module in model.modules():
         for name, child in module.named_children():
             adapters.note_child(module, name, child)

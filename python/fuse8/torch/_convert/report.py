@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fuse8.torch._capture.block import Block, capture_of, obstacle, parts_of
 from fuse8.torch._convert import recognize
-from fuse8.torch._convert.logits import WithoutLogits
+from fuse8.torch._convert.language_models import WithoutLogits
 from fuse8.torch._convert.losses import has_our_loss
 from fuse8.torch._nn.fused import LayerNormLinear, LayerNormMLP
 from fuse8.torch._nn.linear import FP8Module, can_join
@@ -81,17 +81,21 @@ def _fusions(
     if isinstance(module, Block):
         parts = parts_of(module)
         capture, why = capture_of(module, parts), obstacle(parts)
-        if not why and (capture is None or (capture.left is None and not capture.refusals)):
+        refusals = list(capture.refusals.get(module, {}).values()) if capture else []
+        if not why and refusals:
+            why = "it cannot be captured: " + refusals[-1]
+        elif not why and capture and capture.left is None:
+            why = capture.detour
+        if not why and (capture is None or capture.left is None):
             found |= dict.fromkeys([module, *parts], "fused at its block's first call")
             return
-        if not why and capture.left is not None:
+        if not why:
             for name, part in module.named_modules():
                 if name in capture.chains and (len(capture.chains[name]) > 1 or isinstance(part, Block)):
                     found[part] = "fused: " + ", ".join(capture.chains[name])
             if parts:
                 yield prefix, "captured", "PyTorch runs " + (", ".join(capture.left) or "nothing"), 0
             return
-        why = why or "it cannot be captured: " + next(iter(capture.refusals.values()))
         found |= dict.fromkeys([module, *parts], f"not fused: {why}")
         yield prefix, "its own code", why, 0
     for name, child in module.named_children():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fuse8.torch._chain import steps
 from fuse8.torch._chain.autograd import run
-from fuse8.torch._checks import check_choice, check_input, check_tensor, check_types
+from fuse8.torch._checks import check_choice, check_input, check_numbers, check_tensor, check_types
 from fuse8.torch._library import REDUCTIONS, result_dtype
 
 
@@ -58,6 +58,8 @@ def rotary(
     check_types("rotary", ("q_gamma", "k_gamma"), qkv=qkv, cos=cos, sin=sin, q_gamma=q_gamma, k_gamma=k_gamma)
     check_input("rotary", "qkv", qkv)
     kv_heads = heads if kv_heads is None else kv_heads
+    check_numbers("rotary", int, heads=heads, kv_heads=kv_heads, rotary_dim=rotary_dim or 0)
+    check_numbers("rotary", float, eps=eps)
     if heads < 1 or kv_heads < 0 or qkv.shape[-1] % (heads + 2 * kv_heads) != 0:
         raise ValueError(
             f"rotary: qkv has {qkv.shape[-1]} features, but it needs equal heads: {heads} of q, and "
@@ -83,6 +85,8 @@ def _loss(
     check_input(name, "x" if head else "logits", x)
     check_tensor(name, "labels", labels, x.device, (torch.int64,), x.shape[:-1])
     check_choice(name, "reduction", reduction, REDUCTIONS)
+    check_numbers(name, int, ignore_index=options[0])
+    check_numbers(name, float, label_smoothing=options[1], logit_scale=options[2], soft_cap=options[3])
     step = steps.loss(labels, head, reduction, *options)
     loss = run(name, x, x.shape[-1], [step], result_dtype(x) if head else x.dtype)[0]
     return loss.view(labels.shape if reduction == "none" else ())
@@ -104,7 +108,7 @@ def cross_entropy(
     that is no class raises on the CPU, and gives NaN on a GPU.
     """
     check_types("cross_entropy", logits=logits, labels=labels)
-    options = ignore_index, label_smoothing, logit_scale, soft_cap or 0.0
+    options = ignore_index, label_smoothing, logit_scale, 0.0 if soft_cap is None else soft_cap
     return _loss("cross_entropy", logits, (), labels, reduction, *options)
 
 
@@ -127,5 +131,5 @@ def linear_cross_entropy(
     name = "linear_cross_entropy"
     check_types(name, ("bias",), x=x, weight=weight, labels=labels, bias=bias)
     check_input(name, "weight", weight)
-    options = ignore_index, label_smoothing, logit_scale, soft_cap or 0.0
+    options = ignore_index, label_smoothing, logit_scale, 0.0 if soft_cap is None else soft_cap
     return _loss(name, x, [weight] if bias is None else [weight, bias], labels, reduction, *options)
