@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/params.hpp"
+#include "numerics/activations.hpp"
 
 namespace fuse8::cuda {
 
@@ -21,6 +22,7 @@ struct Variant {
   DType dtype;   // Of the input.
   bool aligned;  // Every vector is whole and can move in one access. Otherwise the dtype is a branch too.
   SinkKind sink;
+  numerics::ActivationSet activations = numerics::ActivationSet::Basic;
 };
 
 // Whether one tile gives both halves of a gated gradient. Blocks of scales run across the halves' border, and

@@ -73,7 +73,7 @@ std::int64_t launch_tiles(const Queue& queue, const SourceType& source, const Ou
   // single pass that would cost up to 0.1.
   const bool second_pass = out.scaling == Scaling::FromAmax || std::is_same_v<SourceType, Normalized>;
   inputs.streams = second_pass && has_data(out) && !grid.pair_halves && grid.step == kTile;
-  const Variant variant{input.dtype, is_aligned, sink_of(out)};
+  const Variant variant{input.dtype, is_aligned, sink_of(out), numerics::set_of(inputs.f)};
   const int matrices = std::is_same_v<SourceType, RotaryGrad>
                            ? 1
                            : 1 + (inputs.grad.data != nullptr ? 1 : 0) + (inputs.b.data != nullptr ? 1 : 0);

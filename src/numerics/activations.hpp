@@ -115,22 +115,35 @@ constexpr Activation keeping_nan(Activation f) {
   return static_cast<Activation>(static_cast<unsigned>(f) | kKeepsNan);
 }
 
+constexpr Activation unmarked(Activation f) {
+  return static_cast<Activation>(static_cast<unsigned>(f) & ~kKeepsNan);
+}
+
+// A GPU kernel holds one set, since the code of all would cost it up to 0.1 in spills and instruction misses.
+enum class ActivationSet : std::uint8_t { Basic, Extended, All };
+
+constexpr ActivationSet set_of(Activation marked) {
+  return unmarked(marked) >= Activation::ExactGelu ? ActivationSet::Extended : ActivationSet::Basic;
+}
+
+template <ActivationSet kSet = ActivationSet::All>
 constexpr bool clamps_factor(Activation marked) {
-  return keeping_nan(marked) == keeping_nan(Activation::ClampedSwish);
+  return kSet != ActivationSet::Basic && unmarked(marked) == Activation::ClampedSwish;
 }
 
 // Calls `body` with the activation's functor.
-template <class Body>
+template <ActivationSet kSet = ActivationSet::All, class Body>
 FUSE8_INLINE void visit_activation(Activation marked, Body&& body) {
-  const auto f = static_cast<Activation>(static_cast<unsigned>(marked) & ~kKeepsNan);
-  if (f == Activation::Silu || f == Activation::QuickGelu) {
+  const Activation f = unmarked(marked);
+  if constexpr (kSet == ActivationSet::All) {
+    set_of(f) == ActivationSet::Basic ? visit_activation<ActivationSet::Basic>(marked, body)
+                                      : visit_activation<ActivationSet::Extended>(marked, body);
+  } else if constexpr (kSet == ActivationSet::Extended) {
+    f == Activation::ExactGelu ? body(ExactGelu{}) : body(ClampedSwish{});
+  } else if (f == Activation::Silu || f == Activation::QuickGelu) {
     body(Swish{f == Activation::Silu ? 1.0F : 1.702F});
   } else if (f == Activation::Gelu) {
     body(Gelu{});
-  } else if (f == Activation::ExactGelu) {
-    body(ExactGelu{});
-  } else if (f == Activation::ClampedSwish) {
-    body(ClampedSwish{});
   } else if (f == Activation::Relu) {
     body(Relu{f != marked});
   } else if (f == Activation::SquaredRelu) {

@@ -10,7 +10,7 @@ namespace fuse8::cuda {
 //
 // For a block scaling, a gated gradient is an R x 2H matrix like any other. The tiles of its two halves run
 // side by side, and the second finds grad and a in L2.
-template <class Access, bool kHasGrad, bool kHasGate>
+template <class Access, bool kHasGrad, bool kHasGate, numerics::ActivationSet kSet>
 class ActivationSource {
  public:
   struct Fragment {
@@ -34,15 +34,15 @@ class ActivationSource {
         x_(tile, params.x, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
         grad_(tile, params.grad, params.dtype, tile.patch_cols(), left_ == 0 ? rewind_ : 0),
         b_(tile, params.b, params.dtype,
-           min(tile.patch_cols(), numerics::clamps_factor(params.f) ? kVec : left_),
-           left_ == 0 ? rewind_ : 0) {}
+           min(tile.patch_cols(), numerics::clamps_factor<kSet>(params.f) ? kVec : left_),
+           kMayClamp && left_ == 0 ? rewind_ : 0) {}
 
   __device__ __forceinline__ Fragment load(int r) const {
     const int split = left_ == 0 ? kVec : left_;
     Fragment out{};
     out.x = x_.load(r, policy_, split, rewind_);
     if constexpr (kHasGrad) out.grad = grad_.load(r, policy_, split, rewind_);
-    if constexpr (kHasGate) out.b = b_.load(r, policy_, split, rewind_);
+    if constexpr (kHasGate) out.b = kMayClamp ? b_.load(r, policy_, split, rewind_) : b_.load(r, policy_);
     return out;
   }
 
@@ -52,7 +52,7 @@ class ActivationSource {
   __device__ __forceinline__ void specialize(Body&& body) const {
     const auto with_left = [&](int left) {
       if constexpr (kAligned) {
-        numerics::visit_activation(params_.f, [&](auto f) {
+        numerics::visit_activation<kSet>(params_.f, [&](auto f) {
           body([&](int r, const Fragment& raw) {
             constexpr bool kClamps = std::is_same_v<decltype(f), numerics::ClampedSwish>;
             return times_factors(r, activate(f, x_.decode(raw.x), left), raw, left, kClamps);
@@ -63,9 +63,9 @@ class ActivationSource {
         body([&](int r, const Fragment& raw) {
           const Vec x = x_.decode(raw.x);
           Vec out;
-          numerics::visit_activation(
+          numerics::visit_activation<kSet>(
               params_.f, [&](auto f) { out = left == 0 ? activate(f, x, 0) : activate(f, x, left); });
-          return times_factors(r, out, raw, left, numerics::clamps_factor(params_.f));
+          return times_factors(r, out, raw, left, numerics::clamps_factor<kSet>(params_.f));
         });
       }
     };
@@ -78,6 +78,8 @@ class ActivationSource {
 
  private:
   static constexpr bool kTwoHalves = kHasGrad && kHasGate;
+  // Only then does the right half of a gated gradient read b.
+  static constexpr bool kMayClamp = kSet == numerics::ActivationSet::Extended;
 
   template <class F>
   static __device__ __forceinline__ Vec activate(F f, const Vec& x, int left) {
@@ -117,25 +119,8 @@ class ActivationSource {
   PatchReader<Access> b_;
 };
 
-template <class Access>
-class TileSource<Activated, Access> : public ActivationSource<Access, false, false> {
-  using ActivationSource<Access, false, false>::ActivationSource;
-};
-template <class Access>
-class TileSource<ActivationGrad, Access> : public ActivationSource<Access, true, false> {
-  using ActivationSource<Access, true, false>::ActivationSource;
-};
-template <class Access>
-class TileSource<Gated, Access> : public ActivationSource<Access, false, true> {
-  using ActivationSource<Access, false, true>::ActivationSource;
-};
-template <class Access>
-class TileSource<GatedGrad, Access> : public ActivationSource<Access, true, true> {
-  using ActivationSource<Access, true, true>::ActivationSource;
-};
-
 // Both halves of a gated gradient from one reading of the inputs. The tile is one of the left half.
-template <class Access>
+template <class Access, numerics::ActivationSet kSet>
 class GateGradients {
  public:
   struct Fragment {
@@ -166,13 +151,13 @@ class GateGradients {
     body([&](int /*r*/, const Fragment& raw) {
       const Vec a = a_.decode(raw.a);
       VecPair of_a;
-      numerics::visit_activation(f_, [&](auto f) {
+      numerics::visit_activation<kSet>(f_, [&](auto f) {
         of_a = {make_vec([&](int k) { return f.slope(a[k]); }),
                 make_vec([&](int k) { return f.value(a[k]); })};
       });
       const Vec grad = grad_.decode(raw.grad);
       Vec b = b_.decode(raw.b);
-      if (numerics::clamps_factor(f_)) {
+      if (numerics::clamps_factor<kSet>(f_)) {
         using Clamp = numerics::ClampedSwish;
         of_a.right = make_vec([&](int k) { return of_a.right[k] * Clamp::factor_slope(b[k]); });
         b = make_vec([&](int k) { return Clamp::factor(b[k]); });

@@ -43,15 +43,30 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
   });
 }
 
+template <class SourceType, class Access, SinkKind kSink, numerics::ActivationSet kSet>
+Kernel<TileParams> activation_kernel() {
+  constexpr bool kHasGrad =
+      std::is_same_v<SourceType, ActivationGrad> || std::is_same_v<SourceType, GatedGrad>;
+  constexpr bool kHasGate = std::is_same_v<SourceType, Gated> || std::is_same_v<SourceType, GatedGrad>;
+  constexpr bool kBoth = kHasGrad && kHasGate && takes_both_halves(Access::kAligned, kSink);
+  using Source = std::conditional_t<kBoth, GateGradients<Access, kSet>,
+                                    ActivationSource<Access, kHasGrad, kHasGate, kSet>>;
+  return handle(quantize_tiles<Access, Source, kSink>);
+}
+
 template <class SourceType>
 Kernel<TileParams> tile_kernel(Variant variant) {
   const auto pick = [&]<class Access>(Access) {
-    return visit_sink(variant.sink, [](auto sink) {
+    return visit_sink(variant.sink, [&](auto sink) {
       constexpr SinkKind kSink = decltype(sink)::value;
-      constexpr bool kBoth =
-          std::is_same_v<SourceType, GatedGrad> && takes_both_halves(Access::kAligned, kSink);
-      using Source = std::conditional_t<kBoth, GateGradients<Access>, TileSource<SourceType, Access>>;
-      return handle(quantize_tiles<Access, Source, kSink>);
+      if constexpr (requires { &SourceType::f; }) {
+        using Set = numerics::ActivationSet;
+        return variant.activations == Set::Basic
+                   ? activation_kernel<SourceType, Access, kSink, Set::Basic>()
+                   : activation_kernel<SourceType, Access, kSink, Set::Extended>();
+      } else {
+        return handle(quantize_tiles<Access, TileSource<SourceType, Access>, kSink>);
+      }
     });
   };
   if constexpr (std::is_same_v<SourceType, Dequantized>) {
