@@ -14,17 +14,13 @@ if(NOT FUSE8_CUDA OR NOT (CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX}))
   return()
 endif()
 
-# The cards that are present, or else sm_90.
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE cards RESULT_VARIABLE failed ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${cards}")
-  list(FILTER cards EXCLUDE REGEX "^[0-7]\\.")
-  if(failed OR NOT cards)
-    set(cards 9.0)
+  include(${CMAKE_CURRENT_LIST_DIR}/Architectures.cmake)
+  set(nvcc ${CMAKE_CUDA_COMPILER})
+  if(NOT nvcc)
+    separate_arguments(nvcc UNIX_COMMAND "$ENV{CUDACXX}")
   endif()
-  list(REMOVE_DUPLICATES cards)
-  list(TRANSFORM cards REPLACE "\\.([0-9])" "\\1-real")
+  fuse8_default_architectures(cards "${nvcc}")
   set(CMAKE_CUDA_ARCHITECTURES ${cards} CACHE STRING "The GPU architectures to compile for")
 endif()
 

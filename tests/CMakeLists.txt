@@ -56,17 +56,36 @@ if(FUSE8_WITH_CUDA)
   target_sources(fuse8_tests PRIVATE api/nvtx_test.cpp)
   add_dependencies(fuse8_tests fuse8_nvtx_recorder)
 endif()
-# src/ is there for plan/inspect.hpp alone: expected values never come from the library's own rules.
+# src/ is there for the library's inner hooks alone: expected values never come from the library's own rules.
 target_include_directories(fuse8_tests PRIVATE api ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuse8_tests PRIVATE
   fuse8 fuse8_support fuse8_test_draws GTest::gtest_main GTest::gmock fmt::fmt Threads::Threads
   ${CMAKE_DL_LIBS})
 target_precompile_headers(fuse8_tests PRIVATE api/harness/precompiled.hpp)
 
+# Only a kernel takes its one argument as a const value.
+file(GLOB kernel_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/kernels/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_files})
+set(families)
+foreach(path IN LISTS kernel_files)
+  file(READ ${path} source)
+  string(REGEX MATCHALL "__global__[^;{]*\\(const " heads "${source}")
+  list(TRANSFORM heads REPLACE ".*[ \n]([a-z_]+)\\(const $" "\\1")
+  list(APPEND families ${heads})
+endforeach()
+list(JOIN families " " families)
+set_property(SOURCE api/kernels_test.cpp PROPERTY COMPILE_DEFINITIONS FUSE8_KERNEL_FAMILIES="${families}")
+
 # ctest gives each test its own process, so the tests of a first call do make the first call.
 gtest_discover_tests(fuse8_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
 add_test(NAME cpu_baseline COMMAND fuse8_tests --gtest_filter=-*/cuda:*/cudnn --gtest_brief=1)
 set_tests_properties(cpu_baseline PROPERTIES ENVIRONMENT FUSE8_CPU=baseline)
+
+# Only the whole suite can tell whether it reaches every kernel.
+add_test(NAME every_kernel COMMAND fuse8_tests --gtest_filter=EveryKernel.*/cuda)
+set_tests_properties(every_kernel PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+
+add_test(NAME architectures COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/architectures.cmake)
 
 add_subdirectory(nvte)

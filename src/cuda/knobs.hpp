@@ -33,6 +33,8 @@ inline constexpr std::array<std::string_view, 15> kKnobNames = {
 
 inline std::array<std::optional<int>, kKnobNames.size()> knob_overrides;
 
+inline void (*launch_observer)(const char* kernel) = nullptr;
+
 template <class T>
 T tuned(Knob knob, T from_table) {
   const std::optional<int>& value = knob_overrides[static_cast<std::size_t>(knob)];

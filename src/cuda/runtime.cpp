@@ -1,5 +1,6 @@
 #include "cuda/runtime.hpp"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -98,16 +99,39 @@ bool driver_is_loaded() {
   return cudaDriverGetVersion(&version) == cudaSuccess && version > 0;
 }
 
-cudaPointerAttributes pointer_attributes(const void* pointer) {
-  cudaPointerAttributes attributes{};
+// The library does not link the driver, so that it loads without one.
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kVersion, cudaEnableDefault, nullptr), name);
+  if (address == nullptr) fail<DeviceError>("{}: the NVIDIA driver has no such function", name);
+  return reinterpret_cast<Function*>(address);
+}
+
+struct Memory {
+  bool is_registered = false;
+  std::optional<Device> card;  // None for pinned and managed memory.
+};
+
+// The runtime's own query would create a context on the current device.
+Memory memory_at(const void* pointer) {
   if (machine().status == cudaErrorInsufficientDriver && driver_is_loaded()) {
     fail<UnsupportedError>(
         "finding a pointer's device: the NVIDIA driver is too old; this build needs one for CUDA {}",
         CUDART_VERSION / 1000);
   }
-  if (machine().cards.empty() || pointer == nullptr) return attributes;
-  check(cudaPointerGetAttributes(&attributes, pointer), "finding a pointer's device");
-  return attributes;
+  if (machine().cards.empty() || pointer == nullptr) return {};
+  static auto* const query = driver_function<decltype(cuPointerGetAttributes)>("cuPointerGetAttributes");
+  CUpointer_attribute which[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0, is_managed = 0;
+  int index = 0;
+  void* values[] = {&type, &is_managed, &index};
+  const CUresult status = query(std::size(which), which, values, reinterpret_cast<CUdeviceptr>(pointer));
+  check(static_cast<cudaError_t>(status), "finding a pointer's device");
+  const bool on_card = type == CU_MEMORYTYPE_DEVICE && is_managed == 0;
+  return {type != 0, on_card ? std::optional(Device::cuda(index)) : std::nullopt};
 }
 
 }  // namespace
@@ -135,16 +159,24 @@ void* symbol_address(const void* symbol, Device device) {
   return address;
 }
 
-DeviceScope::DeviceScope(Device device) {
-  int current = 0;
-  check(cudaGetDevice(&current), "reading the current device");
-  if (current == device.index()) return;
-  check(cudaSetDevice(device.index()), "choosing the device");
-  previous_ = current;
+void* Driver::context() {
+  static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  check(static_cast<cudaError_t>(get(&context)), "reading the current context");
+  return context;
 }
 
-DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+int Driver::device() {
+  int index = 0;
+  check(cudaGetDevice(&index), "reading the current device");
+  return index;
+}
+
+void Driver::set_device(int index) { check(cudaSetDevice(index), "choosing the device"); }
+
+void Driver::set_context(void* context) {
+  static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  set(static_cast<CUcontext>(context));
 }
 
 Queue::Queue(Device device, const Context& context, const Doubt& doubt)
@@ -187,6 +219,11 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
     status = cudaLaunchKernelExC(&config, kernel, arguments);
   }
   check(status, "launching a kernel");
+  if (launch_observer != nullptr) {
+    const char* name = nullptr;
+    check(cudaFuncGetName(&name, kernel), "reading a kernel's name");
+    launch_observer(name);
+  }
 }
 
 const char* architectures() { return FUSE8_CUDA_ARCHITECTURES; }
@@ -205,23 +242,20 @@ std::vector<CudaDevice> devices() {
 
 std::optional<Device> current_device() {
   if (machine().cards.empty()) return std::nullopt;
-  int index = 0;
-  check(cudaGetDevice(&index), "reading the current device");
-  return Device::cuda(index);
+  // With no context, our copy of the runtime would name the device of our own last call.
+  return Device::cuda(Driver::context() == nullptr ? 0 : Driver::device());
 }
 
 Device device_of(const void* pointer) {
-  const cudaPointerAttributes attributes = pointer_attributes(pointer);
-  if (attributes.type == cudaMemoryTypeUnregistered) return Device::cpu();
+  const Memory memory = memory_at(pointer);
+  if (!memory.is_registered) return Device::cpu();
   // Every card can reach pinned and managed memory, so the caller's stream decides.
-  return attributes.type == cudaMemoryTypeDevice ? Device::cuda(attributes.device)
-                                                 : current_device().value_or(Device::cpu());
+  return memory.card ? *memory.card : current_device().value_or(Device::cpu());
 }
 
 bool can_reach(Device device, const void* pointer) {
-  const cudaPointerAttributes attributes = pointer_attributes(pointer);
-  if (attributes.type == cudaMemoryTypeDevice) return device == Device::cuda(attributes.device);
-  return attributes.type != cudaMemoryTypeUnregistered || !device.is_cuda();
+  const Memory memory = memory_at(pointer);
+  return memory.card ? device == *memory.card : memory.is_registered || !device.is_cuda();
 }
 
 bool has_kernels_for(Device device) {

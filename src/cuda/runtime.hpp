@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/engine.hpp"
+#include "cuda/context_scope.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/tuning.hpp"
 #include "fuse8/context.hpp"
@@ -27,16 +28,16 @@ int shared_limit(const Card& card);
 // Where a `__device__` variable is on that device.
 void* symbol_address(const void* symbol, Device device);
 
-// Makes a device current for a while.
-class DeviceScope {
- public:
-  explicit DeviceScope(Device device);
-  ~DeviceScope();
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
+struct Driver {
+  static void* context();  // The thread's; null if it has none.
+  static int device();
+  static void set_device(int index);
+  static void set_context(void* context);
+};
 
- private:
-  int previous_ = -1;
+class DeviceScope : ContextScope<Driver> {
+ public:
+  explicit DeviceScope(Device device) : ContextScope(device.index()) {}
 };
 
 struct Shape {

@@ -22,6 +22,8 @@ void set_knob(std::string_view name, int value) {
   plan::Registry::instance().clear();
 }
 
+void observe_launches(void (*observer)(const char* kernel)) { cuda::launch_observer = observer; }
+
 std::size_t plan_count() { return plan::Registry::instance().size(); }
 
 std::size_t plan_capacity() { return plan::Registry::kCapacity; }

@@ -1,7 +1,12 @@
-// The library keeps nothing that dies with a CUDA context.
+// The library keeps nothing that dies with a CUDA context, and creates none that it does not use.
+#include <dlfcn.h>
+
 #include <cstdlib>
+#include <set>
 #include <vector>
 
+#include "cuda/context_scope.hpp"
+#include "fuse8/system.hpp"
 #include "harness/target.hpp"
 #include "support/buffer.hpp"
 
@@ -36,6 +41,54 @@ TEST_P(Contexts, CallsWorkAfterADeviceReset) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(run_across_a_reset(), ::testing::ExitedWithCode(0), "");
 }
+
+// As in CUDA, choosing a device creates its context.
+struct TwoGpus {
+  static inline int contexts[2] = {0, 1};
+  static inline void* current = nullptr;
+  static inline std::set<int> created;
+
+  static void* context() { return current; }
+  static int device() { return *static_cast<int*>(current); }
+  static void set_context(void* context) { current = context; }
+  static void set_device(int index) {
+    current = &contexts[index];
+    created.insert(index);
+  }
+};
+
+TEST(ContextScope, ACallOnOneGpuLeavesTheOtherAndTheThreadAlone) {
+  for (void* const before : {static_cast<void*>(nullptr), static_cast<void*>(&TwoGpus::contexts[0])}) {
+    TwoGpus::current = before;
+    {
+      const cuda::ContextScope<TwoGpus> scope(1);
+      EXPECT_EQ(TwoGpus::device(), 1);
+    }
+    EXPECT_EQ(TwoGpus::current, before);
+    EXPECT_EQ(TwoGpus::created, std::set<int>{1});
+  }
+}
+
+#ifdef FUSE8_WITH_CUDA
+[[noreturn]] void find_a_pointer_with_no_context() {
+  const int on_host = 0;
+  const bool is_host = device_of(&on_host) == Device::cpu();
+  using GetState = int (*)(int device, unsigned* flags, int* is_active);
+  const auto get_state =
+      reinterpret_cast<GetState>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuDevicePrimaryCtxGetState"));
+  unsigned flags = 0;
+  int is_active = 1;
+  std::_Exit(is_host && get_state(0, &flags, &is_active) == 0 && is_active == 0 ? EXIT_SUCCESS
+                                                                                : EXIT_FAILURE);
+}
+
+// The child process starts afresh, and must not run a fixture that uses the GPU.
+TEST(ContextDeathTest, FindingAPointerCreatesNone) {
+  if (!current_cuda_device()) GTEST_SKIP() << "needs a GPU";
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(find_a_pointer_with_no_context(), ::testing::ExitedWithCode(0), "");
+}
+#endif
 
 }  // namespace
 }  // namespace fuse8::test

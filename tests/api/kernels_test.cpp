@@ -1,6 +1,10 @@
 // A short pass over every CUDA kernel, for compute-sanitizer and AddressSanitizer. Each buffer is an
 // allocation of its own exact size, and outputs and workspaces start uninitialised. So what is unaligned here
 // has an odd width, not an offset.
+#include <algorithm>
+#include <set>
+#include <sstream>
+
 #include "harness/chains.hpp"
 #include "harness/losses.hpp"
 #include "harness/norms.hpp"
@@ -8,6 +12,7 @@
 #include "harness/rotary.hpp"
 #include "harness/target.hpp"
 #include "harness/transposes.hpp"
+#include "plan/inspect.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -15,6 +20,33 @@ namespace {
 class EveryKernel : public OnTarget {
  protected:
   static Arena bare_arena() { return Arena(device(), {.layout = {.bare = true}}); }
+
+  static void SetUpTestSuite() {
+    detail::observe_launches([](const char* kernel) { launched.emplace(kernel); });
+  }
+
+  // The build lists the `__global__` functions, so a new one fails this until a test here reaches it.
+  static void TearDownTestSuite() {
+    detail::observe_launches(nullptr);
+    const int on_each_target =
+        ::testing::UnitTest::GetInstance()->current_test_suite()->total_test_count() / 2;
+    if (run_on_gpu < on_each_target) return;
+    std::istringstream families(FUSE8_KERNEL_FAMILIES);
+    for (std::string family; families >> family;) {
+      if (family == "finish_output") continue;  // It only ever follows cuDNN's kernels.
+      const std::string mangled = std::to_string(family.size()) + family;
+      const auto is_of_family = [&](const std::string& name) {
+        return name.find(mangled) != std::string::npos;
+      };
+      EXPECT_TRUE(std::ranges::any_of(launched, is_of_family)) << family << " was not launched";
+    }
+  }
+
+  void TearDown() override { run_on_gpu += GetParam() == Target::Cuda && !IsSkipped() ? 1 : 0; }
+
+ private:
+  static inline std::set<std::string> launched;
+  static inline int run_on_gpu = 0;
 };
 FUSE8_RUN_ON(EveryKernel, Target::Cpu, Target::Cuda);
 
@@ -46,6 +78,7 @@ TEST_P(EveryKernel, Tiles) {
       const bool fp8 = spec.kind == Kind::Dequantized;
       if (fp8 && access.dtype != DType::BF16) continue;
       if (!fp8) spec.dtype = access.dtype;
+      if (access.dtype == DType::F32) spec.f = Activation::ClampedSwish;  // Its set has kernels of its own.
       const Trace trace(describe(spec));
       Arena inputs = bare_arena();
       const TestSource source = make_source(inputs, spec, four_tiles(access));
@@ -116,7 +149,8 @@ TEST_P(EveryKernel, NormRows) {
 }
 
 // The three geometries of the statistics, each with every sink. The sum is in place because a tile reads it
-// in whole words, which for an unaligned row cover bytes that the next row has yet to write.
+// in whole words, which for an unaligned row cover bytes that the next row has yet to write. So small a
+// matrix reaches the lookahead kernel only under an SM budget.
 TEST_P(EveryKernel, NormTiles) {
   constexpr Shape kShapes[] = {{130, 72}, {130, 264}, {5, 1048}};
   std::size_t turn = 0;
@@ -124,12 +158,15 @@ TEST_P(EveryKernel, NormTiles) {
     std::size_t sink = 0;
     for (const OutputSpec& z : sinks(turn++)) {
       const Shape shape = kShapes[(turn + sink++) % 3];
-      Arena arena = bare_arena();
-      check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
-                                    .options = {.kind = kNorms[(turn + sink) % 2]},
-                                    .dtype = access.dtype,
-                                    .z = z,
-                                    .residual = sink == 1 ? Residual::SumOverX : Residual::None});
+      for (const int sm_budget : {0, 2}) {
+        Arena arena = bare_arena();
+        check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
+                                      .options = {.kind = kNorms[(turn + sink) % 2]},
+                                      .dtype = access.dtype,
+                                      .z = z,
+                                      .residual = sink == 1 ? Residual::SumOverX : Residual::None,
+                                      .sm_budget = sm_budget});
+      }
     }
   }
 }
@@ -199,6 +236,15 @@ TEST_P(EveryKernel, Recipes) {
   const Matrix& amax = arena.input("amax", DType::F32, {1, 131}).randomize(1, {.center = 8, .spread = 2});
   check_compute_scale(arena, amax, DType::E4M3, {});
   for (const bool in_place : {false, true}) check_update(arena, {131, 11}, {}, in_place);
+}
+
+TEST_P(EveryKernel, Sums) {
+  for (const Index width : {48, 45}) {
+    Arena arena = bare_arena();
+    const TestChain chain(arena, {.width = width, .steps = {step::Add{}}});
+    const Snapshot first = chain.run();
+    expect_same_bits(chain.run(), first);
+  }
 }
 
 // Emulated, since cuBLASLt's FP8 kernels read the padding of their operands, whose results are dropped.
