@@ -44,7 +44,9 @@ Row row_of(std::string_view title, const std::string& shape, const Result& resul
   Row row{std::string(title), shape, result.passed() ? "ok" : "FAIL"};
   if (result.passed()) {
     row.push_back(fmt::format("{:.1f}", result.seconds * 1e6));
-    row.push_back(fmt::format("{:.0f}", result.gigabytes_per_second()));
+    const double rate = result.gigabytes_per_second();
+    row.push_back(rate < 10 ? fmt::format("{:#.2g}", rate)
+                            : fmt::format("{:.0f}", rate));  // A busy CPU is slow.
     row.push_back(fmt::format("{:.2f}", result.score()));
   }
   return row;

@@ -39,6 +39,7 @@ typedef enum NVTEDType FUSE8_ENUM_BASE {
   kNVTEFloat8E5M2 = 8,
   kNVTEFloat8E8M0 = 9,
   kNVTEFloat4E2M1 = 10,
+  kNVTEFloat8UE5M3 = 11,
   kNVTENumTypes
 } NVTEDType;
 
@@ -62,7 +63,7 @@ typedef enum NVTETensorParam FUSE8_ENUM_BASE {
   kNVTEColumnwiseAmax = 6,
   kNVTEWithGEMMSwizzledScales = 7, /* uint8_t: MXFP8 scales are laid out for cuBLASLt. */
   kNVTERowScaledNVFP4 = 8,         /* uint8_t */
-  kNVTENVFP4E4M3Max = 9,           /* int: 448 or 256. */
+  kNVTENVFP4E4M3Max = 9,           /* int: 0, 256, 448 or 114688. */
   kNVTENumTensorParams
 } NVTETensorParam;
 

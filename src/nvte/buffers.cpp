@@ -67,9 +67,9 @@ View as_matrix(const NVTEBasicTensor& buffer, Device device, const char* name) {
 }
 
 std::string describe(NVTEDType dtype) {
-  constexpr const char* kNames[] = {"Byte",       "Int16",      "Int32",     "Int64",
-                                    "Float32",    "Float16",    "BFloat16",  "Float8E4M3",
-                                    "Float8E5M2", "Float8E8M0", "Float4E2M1"};
+  constexpr const char* kNames[] = {"Byte",       "Int16",      "Int32",      "Int64",
+                                    "Float32",    "Float16",    "BFloat16",   "Float8E4M3",
+                                    "Float8E5M2", "Float8E8M0", "Float4E2M1", "Float8UE5M3"};
   const auto index = static_cast<std::size_t>(dtype);
   if (index < std::size(kNames)) return kNames[index];
   return "unknown dtype " + std::to_string(static_cast<int>(dtype));

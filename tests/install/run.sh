@@ -54,6 +54,12 @@ package() {
 
 way_wheel() {
   package --wheel
+  # What the README says of a wheel from Debian 12.
+  if [[ $(getconf GNU_LIBC_VERSION) == 'glibc 2.36' ]]; then
+    "$python" -m zipfile --extract ./*.whl unpacked
+    needed=$(objdump -T unpacked/fuse8/*.so* | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)
+    [[ $needed == GLIBC_2.34 ]] || { echo "install: the wheel needs $needed" >&2 && false; }
+  fi
   pip_install ./*.whl
 }
 

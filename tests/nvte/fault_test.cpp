@@ -100,7 +100,7 @@ void overflow(Dice& dice, NVTEShape& shape) {
 }
 
 NVTEDType wrong_dtype(Dice& dice, const Site& site) {
-  if (site.is_workspace() || dice.one_in(3)) return static_cast<NVTEDType>(dice.pick({-1, 11, 99}));
+  if (site.is_workspace() || dice.one_in(3)) return static_cast<NVTEDType>(dice.pick({-1, 12, 99}));
   if (site.is_data() && dice.one_in(3)) return dice.pick({kNVTEByte, kNVTEFloat8E8M0});
   return dice.pick({kNVTEInt16, kNVTEInt32, kNVTEInt64, kNVTEFloat4E2M1});
 }

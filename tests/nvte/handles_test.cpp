@@ -81,7 +81,14 @@ TEST(Handles, ParametersAreChecked) {
   expect_refused("amax is Int16", [&] { tensor.amax(); });
   expect_refused("no dimension 1", [&] { tensor.size(1); });
   expect_refused("ndim is 16", [] { nvte_make_shape(nullptr, 16); });
-  expect_refused("448 or 256", [&] { tensor.set_nvfp4_e4m3_max(447); });
+  for (const int largest : {0, 114688}) {  // Since TransformerEngine 2.21, like the dtype.
+    tensor.set_nvfp4_e4m3_max(largest);
+    EXPECT_EQ(tensor.get_nvfp4_e4m3_max(), largest);
+  }
+  EXPECT_EQ(transformer_engine::SimpleTensor(NVTEBasicTensor{nullptr, kNVTEFloat8UE5M3, {{5}, 1}})
+                .buffer_size_bytes(),
+            5);
+  expect_refused("0, 256, 448 or 114688", [&] { tensor.set_nvfp4_e4m3_max(447); });
   expect_refused("param is 7", [&] { nvte_get_tensor_param(handle, kNVTEWithGEMMSwizzledScales); });
   expect_refused("param is 10", [&] { nvte_set_tensor_param_v2(handle, kNVTENumTensorParams, &value, 144); });
   expect_refused("has 143 bytes",

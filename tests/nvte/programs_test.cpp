@@ -96,7 +96,7 @@ TEST(Overlay, PassesNvfp4OnAndServesWhatTheHostCallsMeanwhile) {
 
 TEST(Overlay, PassesOnWhatOnlyANewerHostUnderstands) {
   const std::string printed = drive("unknown", "FUSE8_LOG=1 STAND_IN_VERSION=new");
-  expect_contains(printed, "nvte_quantize_v2: 1 served, 4 passed on");
+  expect_contains(printed, "nvte_quantize_v2: 1 served, 5 passed on");
 }
 
 TEST(Overlay, PassesOnWhatItRefusesUnlessItSizedTheWorkspace) {

@@ -110,7 +110,7 @@ namespace detail {
 
 // 0 for a value that names no dtype.
 constexpr size_t bits_of(DType dtype) {
-  constexpr size_t kBits[] = {8, 16, 32, 64, 32, 16, 16, 8, 8, 8, 4};
+  constexpr size_t kBits[] = {8, 16, 32, 64, 32, 16, 16, 8, 8, 8, 4, 8};
   return dtype >= DType::kByte && dtype < DType::kNumTypes ? kBits[static_cast<int>(dtype)] : 0;
 }
 

@@ -24,6 +24,7 @@ enum class DType {
   kFloat8E5M2 = kNVTEFloat8E5M2,
   kFloat8E8M0 = kNVTEFloat8E8M0,
   kFloat4E2M1 = kNVTEFloat4E2M1,
+  kFloat8UE5M3 = kNVTEFloat8UE5M3,
   kNumTypes = kNVTENumTypes,
 };
 

@@ -131,7 +131,9 @@ void set_param(NVTETensor handle, NVTETensorParam param, const void* buffer, std
     record.row_scaled_nvfp4 = take_payload<std::uint8_t>(buffer, bytes) != 0;
   } else if (param == kNVTENVFP4E4M3Max) {
     const int largest = take_payload<int>(buffer, bytes);
-    if (largest != 448 && largest != 256) fail("kNVTENVFP4E4M3Max is {}; it needs to be 448 or 256", largest);
+    if (largest != 0 && largest != 256 && largest != 448 && largest != 114688) {
+      fail("kNVTENVFP4E4M3Max is {}; it needs to be 0, 256, 448 or 114688", largest);
+    }
     record.nvfp4_e4m3_max = largest;
   } else {
     set_member(record.tensor, param, buffer, bytes);

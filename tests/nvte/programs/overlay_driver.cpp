@@ -184,7 +184,7 @@ void nvfp4() {
   cast_with_dbias(cast);
 }
 
-// One call with the new fields at their defaults, then a new attribute, parameter, dtype and mode.
+// One call with the new fields at their defaults, then a new attribute, parameter, two dtypes and a mode.
 void unknown() {
   const HostConfig config;
   Cast().run(config);
@@ -194,9 +194,11 @@ void unknown() {
   Cast flagged;
   flagged.q.set(kNVTENumTensorParams, std::uint8_t{1});
   flagged.run();
-  Cast retyped;
-  retyped.x.set(kNVTERowwiseData, NVTEBasicTensor{retyped.values.data(), kNVTENumTypes, kSquare});
-  retyped.run();
+  for (const NVTEDType dtype : {kNVTEFloat8UE5M3, kNVTENumTypes}) {
+    Cast retyped;
+    retyped.x.set(kNVTERowwiseData, NVTEBasicTensor{retyped.values.data(), dtype, kSquare});
+    retyped.run();
+  }
   Cast(static_cast<NVTEScalingMode>(5)).run();
 }
 

@@ -81,6 +81,9 @@ NVTETensor nvte_create_tensor(NVTEScalingMode scaling_mode) {
   // Extents past ndim may hold anything.
   const NVTEBasicTensor absent{nullptr, kNVTEFloat32, {{0, 77, 78}, 1}};
   for (int param = 0; param <= kNVTEColumnwiseAmax; ++param) set_field(tensor, param, &absent);
+  // 448 up to TransformerEngine 2.20, and 0 since.
+  const int largest = 448;
+  if (object(tensor).fields.size() == kNVTENumTensorParams) set_field(tensor, kNVTENVFP4E4M3Max, &largest);
   return tensor;
 }
 
