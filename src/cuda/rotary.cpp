@@ -1,4 +1,5 @@
 // Launches rotary embedding.
+#include "cuda/backend.hpp"
 #include "cuda/describe.hpp"
 #include "cuda/engine.hpp"
 #include "cuda/rotary_kernels.hpp"
@@ -79,6 +80,12 @@ void CudaEngine::qk_norm_backward(const QkNormBackward& args, const Context& con
   params.shares = static_cast<std::uint32_t>(shares);
   params.partials[0] = workspace_start<float>(context.workspace);
   params.partials[1] = params.partials[0] + rows * partial_pitch(args.norm.q_gamma.cols);
+  // The reduction reads four columns at a time, and would meet padding that nothing has written.
+  if (args.norm.q_gamma.cols % 4 != 0 || args.norm.k_gamma.cols % 4 != 0) {
+    const float* const end = params.partials[1] + rows * partial_pitch(args.norm.k_gamma.cols);
+    cuda::fill_bytes(params.partials[0], 0, (end - params.partials[0]) * sizeof(float), args.x.device,
+                     context);
+  }
   launch(queue,
          qk_norm_backward_kernel(to_variant(args, args.dq, args.dk, args.dq_in, args.dk_in), in_halves(args),
                                  params.span),
