@@ -8,7 +8,7 @@ import peers
 import report
 from cases import CASES, split_rows
 from results import HEADLINE, QUOTED_SCORE, Cell, InputError, Outcome, Run, Shape, peer_cell
-from score_tables import peers_table, scores_table
+from score_tables import models_table, peers_table, scores_table
 
 PAGE = "top\n<!-- scores:begin -->old<!-- scores:end -->\n<!-- peers:begin -->\n<!-- peers:end -->\nend\n"
 
@@ -132,3 +132,9 @@ def test_rows_are_split_without_loss(rows: int, tensors: int) -> None:
     shares = split_rows(rows)
     assert (sum(shares), len(shares)) == (rows, tensors)
     assert all(share % 16 == 0 for share in shares[:-1])
+
+
+def test_model_cases_list_their_own_shapes(run: Run) -> None:
+    run.cells += [own_cell("rope_fwd", Shape(8, cols), 0.5) | {"group": "model"} for cols in (64, 96)]
+    table = models_table(run)
+    assert "| `rope_fwd` | 0.50 at 8×64, 0.50 at 8×96 |" in table and "ln_fwd" not in table
