@@ -88,7 +88,7 @@ void launch_rows(const Choice& choice, const tuning::RowLaunch& launch, const No
       tuning::few_rows(args.x.rows, args.x.cols, queue.card().sm_count)) {
     const auto threads = static_cast<int>(numerics::round_up(args.x.cols / kVec, 32));
     queue.launch(norm_few_rows_kernel(args.x.dtype), {args.x.rows, threads},
-                 to_rows(args, options, queue.start_all_early()));
+                 to_rows(args, options, queue.start_all_prefetching()));
     return;
   }
   const auto [hold, lanes, rows] = launch;
@@ -164,7 +164,7 @@ void launch_lookahead(const Choice& choice, const NormForward& args, const NormO
   params.tiles.source.streams = grid.step == kTile;
 
   const std::int64_t blocks = std::min(tiles + params.lead, std::int64_t{per_sm} * queue.card().sm_count);
-  params.tiles.start = queue.start_all_early();
+  params.tiles.start = queue.start_all_prefetching();
 
   // As many slots as take an item's segments in one round, if they fit.
   const int groups = kTileThreads / (args.x.cols > ShortRow::kCols ? Segment::kLanes : ShortRow::kLanes);

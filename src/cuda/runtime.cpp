@@ -58,8 +58,8 @@ Machine& machine() {
   return *instance;
 }
 
-// A kernel may start early only if it was compiled with the instruction that waits for its predecessor.
-constexpr int kFirstWithOverlap = 90;
+// Programmatic dependent launch needs kernels with the instruction that waits for their predecessor.
+constexpr int kFirstWithDependentLaunch = 90;
 
 // The architecture that the current device's kernels were compiled for: a new card can run older code.
 int code_version(Device device) {
@@ -186,8 +186,8 @@ Queue::Queue(Device device, const Context& context, const Doubt& doubt)
       noop_(context.noop),
       sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
       // Blocks that start early would take up the room that a budget leaves.
-      can_overlap_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
-                   code_version(device) >= kFirstWithOverlap),
+      dependent_launch_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
+                        code_version(device) >= kFirstWithDependentLaunch),
       doubt_(doubt) {}
 
 void Queue::launch(const void* kernel, Shape shape, const void* params) const {
@@ -200,16 +200,16 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
           "reading a kernel's occupancy");
     most = std::int64_t{sm_budget_} * std::max(resident, 1);
   }
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute dependent_launch{};
+  dependent_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent_launch.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
       .gridDim = dim3(static_cast<unsigned>(std::clamp<std::int64_t>(shape.blocks, 1, most))),
       .blockDim = dim3(shape.threads, shape.thread_rows),
       .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
       .stream = static_cast<cudaStream_t>(stream_),
-      .attrs = &early_start,
-      .numAttrs = can_overlap_ ? 1U : 0U};
+      .attrs = &dependent_launch,
+      .numAttrs = dependent_launch_ ? 1U : 0U};
   void* arguments[] = {const_cast<void*>(params)};
   cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
   if (status == cudaErrorInvalidValue && shape.shared_bytes > kSafeSharedBytes) {

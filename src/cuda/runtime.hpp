@@ -58,12 +58,12 @@ class Queue {
   }
 
   [[nodiscard]] Start start(const tuning::Grid& grid) const {
-    const bool prefetches = can_overlap_ && !doubt_.unlikely;
+    const bool prefetches = dependent_launch_ && !doubt_.unlikely;
     return {noop_, prefetches ? tuning::prefetch(grid, card_.sm_count) : Prefetch{}};
   }
 
   // For a grid whose blocks all start at once.
-  [[nodiscard]] Start start_all_early() const { return {noop_, {0, can_overlap_ ? ~0U : 0U, 0}}; }
+  [[nodiscard]] Start start_all_prefetching() const { return {noop_, {0, dependent_launch_ ? ~0U : 0U, 0}}; }
 
   [[nodiscard]] const numerics::GuessCheck& guess_check() const { return doubt_.check; }
   [[nodiscard]] const Card& card() const { return card_; }
@@ -76,7 +76,7 @@ class Queue {
   void* stream_;
   const float* noop_;
   int sm_budget_;  // 0 when the grid is uncapped.
-  bool can_overlap_;
+  bool dependent_launch_;
   Doubt doubt_;
 };
 

@@ -12,13 +12,13 @@ namespace fuse8::cuda::tuning {
 
 // ---- Prefetches (device/prefetch.cuh)
 
-// How the blocks of a long grid send ahead. Much beyond 3 MB, the input leaves L2 again before its turn.
+// How the blocks of a long grid prefetch. Much beyond 3 MB, the input leaves L2 again before its turn.
 struct Reach {
-  // Of input, from a block's own to what it sends for; what two blocks share counts twice. None at 0.
+  // Of input, from a block's own to what it prefetches; what two blocks share counts twice. None at 0.
   int kb = 0;
   // Of the first wave. Blocks before that start while the last kernel keeps memory busy.
   int from_percent = 0;
-  // Of a wave: the blocks of a short grid that send for their own input instead.
+  // Of a wave: the blocks of a short grid that prefetch their own input instead.
   int early_percent = 50;
 };
 
@@ -49,7 +49,7 @@ struct Grid {
 
 inline Prefetch prefetch(const Grid& grid, int sm_count) {
   const std::int64_t wave = std::int64_t{grid.blocks_per_sm} * sm_count;
-  // In a grid of a wave or two, the first blocks send for their own input instead, which gains up to 0.12.
+  // In a grid of a wave or two, the first blocks prefetch their own input instead, which gains up to 0.12.
   if (grid.blocks <= tuned(Knob::EarlyWaves, 2) * wave)
     return {0, static_cast<std::uint32_t>(wave * grid.reach.early_percent / 100), 0};
   const std::int64_t ahead = tuned<std::int64_t>(Knob::PrefetchKb, grid.reach.kb) * 1024 / grid.block_bytes;

@@ -2,6 +2,7 @@
 // in flight and keep rows packed in registers. Elements outside the matrix read as 0.
 #pragma once
 
+#include <concepts>
 #include <type_traits>
 
 #include "cuda/device/convert.cuh"
@@ -40,7 +41,7 @@ struct AlignedReader {
 };
 
 // The aligned words that cover a vector at any address.
-struct Covering {
+struct UnshiftedWords {
   Words<8> cover;
   int shift;  // Bytes before the first element.
   int count;
@@ -65,7 +66,7 @@ __device__ __noinline__ Words<8> gather(const char* p, int count, int split, std
 // Any element-aligned address and any count: two aligned loads, and a shift in registers.
 template <int kSize>
 struct ShiftingReader {
-  using Raw = Covering;
+  using Raw = UnshiftedWords;
   static constexpr bool kAligned = false;
   static constexpr int kRegisters = kSize == 1 ? 4 : 8;
   static constexpr int kWords = 2 * kSize;
@@ -122,7 +123,17 @@ struct ShiftingReader {
 template <int kSize, bool kAligned>
 using Reader = std::conditional_t<kAligned, AlignedReader<kSize>, ShiftingReader<kSize>>;
 
-// An access is a reader and a format. Each takes the dtype as an argument, and may know better.
+// An access is a reader and a format. Each function takes the dtype as an argument, and may know better.
+// clang-format off
+template <class T>
+concept VectorAccess = requires(DType dtype, const Place& at, CachePolicy policy, const typename T::Raw& raw) {
+  { T::kAligned } -> std::convertible_to<bool>;
+  { T::kRegisters } -> std::convertible_to<int>;  // Of a Raw.
+  { T::type(dtype) } -> std::same_as<DType>;
+  { T::load(dtype, at, policy) } -> std::same_as<typename T::Raw>;
+  { T::decode(dtype, raw) } -> std::same_as<Vec>;
+};
+// clang-format on
 
 // Aligned F32, F16 or BF16, fixed at compile time: the fast path.
 template <DType kType>
@@ -141,8 +152,8 @@ struct Packed : AlignedReader<size_of(kType)> {
 };
 
 // F32, F16 or BF16 at any alignment.
-struct Loose {
-  using Raw = Covering;
+struct AnyAlignment {
+  using Raw = UnshiftedWords;
   static constexpr bool kAligned = false;
   static constexpr int kRegisters = 8;
   static __device__ __forceinline__ DType type(DType dtype) { return dtype; }
@@ -173,17 +184,17 @@ struct Fp8 : Reader<1, kIsAligned> {
   }
 };
 
-template <class Access>
+template <VectorAccess Access>
 __device__ __forceinline__ int element_size(DType dtype) {
   return size_of(Access::type(dtype));
 }
 
-__device__ __forceinline__ void forget_origin(Covering& raw) { forget_origin(raw.cover); }
+__device__ __forceinline__ void forget_origin(UnshiftedWords& raw) { forget_origin(raw.cover); }
 
 // Calls `pick` with the access that serves high-precision input of this variant.
 template <class F>
 auto visit_access(Variant variant, F&& pick) {
-  if (!variant.aligned) return pick(Loose{});
+  if (!variant.aligned) return pick(AnyAlignment{});
   if (variant.dtype == DType::BF16) return pick(Packed<DType::BF16>{});
   if (variant.dtype == DType::F16) return pick(Packed<DType::F16>{});
   return pick(Packed<DType::F32>{});

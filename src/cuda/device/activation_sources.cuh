@@ -1,4 +1,4 @@
-// The tile engine's sources with an activation. sources.cuh says what a source offers.
+// The tile engine's sources with an activation. tile_concepts.cuh says what a source offers.
 #pragma once
 
 #include "cuda/device/sources.cuh"
@@ -10,7 +10,7 @@ namespace fuse8::cuda {
 //
 // For a block scaling, a gated gradient is an R x 2H matrix like any other. The tiles of its two halves run
 // side by side, and the second finds grad and a in L2.
-template <class Access, bool kHasGrad, bool kHasGate, numerics::ActivationSet kSet>
+template <VectorAccess Access, bool kHasGrad, bool kHasGate, numerics::ActivationSet kSet>
 class ActivationSource {
  public:
   struct Fragment {
@@ -120,7 +120,7 @@ class ActivationSource {
 };
 
 // Both halves of a gated gradient from one reading of the inputs. The tile is one of the left half.
-template <class Access, numerics::ActivationSet kSet>
+template <VectorAccess Access, numerics::ActivationSet kSet>
 class GateGradients {
  public:
   struct Fragment {

@@ -1,7 +1,7 @@
 // Asks L2 for a work item's input before its block can load it.
 //
 // A block loads, computes and stores in turn, so memory idles where an SM holds few of them, and between
-// kernels. Blocks start in about the order of their items, so each can send for one that starts a little
+// kernels. Blocks start in about the order of their items, so each can prefetch one that starts a little
 // later.
 #pragma once
 
@@ -12,9 +12,9 @@ namespace fuse8::cuda {
 // One request brings a whole line.
 inline constexpr int kCacheLine = 128;
 
-// Calls `prefetch(item)` if the block of item `index` sends for one.
+// Calls `prefetch(item)` if the block of item `index` prefetches one.
 template <class F>
-__device__ __forceinline__ void send_ahead(const Prefetch& plan, std::uint32_t index, F&& prefetch) {
+__device__ __forceinline__ void prefetch_as_planned(const Prefetch& plan, std::uint32_t index, F&& prefetch) {
   if (index - plan.first < plan.count) prefetch(index + plan.ahead);
 }
 

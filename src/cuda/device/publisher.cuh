@@ -10,7 +10,7 @@
 
 namespace fuse8::cuda {
 
-template <class Access>
+template <VectorAccess Access>
 class Publisher {
  public:
   __device__ __forceinline__ explicit Publisher(const NormTilesParams& params)

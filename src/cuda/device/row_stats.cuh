@@ -90,7 +90,7 @@ __device__ __forceinline__ void store_stats(const StatsParams& params, std::int6
 }
 
 // One lane's part of one segment.
-template <class Access, class Shape>
+template <VectorAccess Access, class Shape>
 class Piece {
  public:
   using Raw = typename Access::Raw;
@@ -210,7 +210,7 @@ class Piece {
 
 // Loads the pieces, all in flight together, and adds the residual if there is one. Both terms then leave L2
 // first, since only their sum can be wanted again.
-template <class Access, class Shape, int N>
+template <VectorAccess Access, class Shape, int N>
 __device__ __forceinline__ void load_pieces(const StatsParams& params, Piece<Access, Shape> (&pieces)[N],
                                             bool read_again) {
   const bool has_residual = params.residual.data != nullptr;

@@ -1,13 +1,4 @@
-// The sources of the tile engine. One is made for a thread's patch without touching memory, and offers:
-//   load(r)           starts the loads of patch row r, and returns them as a Fragment;
-//   prepare()         fetches all else that it needs, once, while the first loads are in flight;
-//                     one that must see the whole patch first takes all its Fragments, and may change them;
-//   specialize(body)  calls `body(values)`, where `values(r, fragment)` is the row in FP32, with 0 outside
-//                     the matrix. Run-time choices are made here, so that no branch comes between rows.
-// `kRegisters` is the size of a Fragment. `kCheap` says that computing twice beats keeping the values. With
-// `kHalves` at 2, a row is a VecPair. A source that is short of instruction slots may add `load_plainly(r)`,
-// which replaces `load` where `plain()` holds. One that keeps gamma and beta in registers adds
-// `kHoldsWeights`, and one with large fragments `kRolls`, to load a row as soon as another is done.
+// The plain sources of the tile engine. tile_concepts.cuh says what a source offers.
 #pragma once
 
 #include "cuda/device/tile.cuh"
@@ -17,7 +8,7 @@
 namespace fuse8::cuda {
 
 // One input matrix, as a thread's patch sees it.
-template <class Access>
+template <VectorAccess Access>
 class PatchReader {
  public:
   using Raw = typename Access::Raw;
@@ -50,10 +41,10 @@ class PatchReader {
   int rows_;
 };
 
-template <class SourceType, class Access>
+template <class SourceType, VectorAccess Access>
 class TileSource;
 
-template <class Access>
+template <VectorAccess Access>
 class TileSource<Values, Access> {
  public:
   using Fragment = typename Access::Raw;
@@ -83,7 +74,7 @@ class TileSource<Values, Access> {
 };
 
 // Lane r of a patch row fetches the statistics of row r, and hands them round by shuffles.
-template <class Access>
+template <VectorAccess Access>
 class NormalizedRows : public TileSource<Values, Access> {
   using Base = TileSource<Values, Access>;
 
@@ -126,7 +117,7 @@ class NormalizedRows : public TileSource<Values, Access> {
   Affine affine_;
 };
 
-template <class Access>
+template <VectorAccess Access>
 class TileSource<Normalized, Access> : public NormalizedRows<Access> {
  public:
   using NormalizedRows<Access>::NormalizedRows;
@@ -148,7 +139,7 @@ class TileSource<Normalized, Access> : public NormalizedRows<Access> {
   }
 };
 
-template <class Access>
+template <VectorAccess Access>
 class TileSource<Dequantized, Access> : public TileSource<Values, Access> {
   using Base = TileSource<Values, Access>;
 

@@ -9,7 +9,7 @@
 
 namespace fuse8::cuda {
 
-template <class Access, int kLanes, int kVectors>
+template <VectorAccess Access, int kLanes, int kVectors>
 struct StagedRun {
   static constexpr int kCols = kLanes * kVectors * kVec;
 
@@ -53,7 +53,7 @@ struct StagedRun {
     };
     if constexpr (!Access::kAligned) {
       if (size == 2) return {two_units(), shift_of(from), kVec};
-      Covering floats{{}, 0, kVec};
+      UnshiftedWords floats{{}, 0, kVec};
 #pragma unroll
       for (int k = 0; k < kVec; ++k)
         floats.cover.w[k] = reinterpret_cast<const std::uint32_t*>(at + shift_of(from))[k];

@@ -12,16 +12,18 @@
 #include "cuda/device/block_sink.cuh"
 #include "cuda/device/sources.cuh"
 #include "cuda/device/tensor_sink.cuh"
+#include "cuda/device/tile_concepts.cuh"
 
 namespace fuse8::cuda {
 
 // Rows are loaded as many at once as fit in `kLoadRegisters`. A block scaling needs 64 anyway.
-template <class Source, SinkKind kSink,
+template <PatchSource Source, SinkKind kSink,
           int kLoadRegisters = kSink == SinkKind::Block&& Source::kAligned ? 64 : 48>
 class TileEngine {
   static constexpr bool kBlockwise = kSink == SinkKind::Block;
   using Sink = std::conditional_t<kBlockwise, BlockSink<Source::kAligned>,
                                   TensorSink<Source::kAligned, kSink == SinkKind::Fp8, Source::kHalves>>;
+  static_assert(kBlockwise ? MeasuringSink<Sink> : StreamingSink<Sink>);
 
   static constexpr int kStep = 8 * Source::kRegisters <= kLoadRegisters   ? 8
                                : 4 * Source::kRegisters <= kLoadRegisters ? 4
@@ -39,10 +41,10 @@ class TileEngine {
 
  public:
   // Blocks for each SM, which caps a thread at 128 or 80 registers. Even a few spilled ones cost 0.03.
-  static constexpr bool kRoomy = kBlockwise
-                                     ? !kKeepsInput
-                                     : Source::kRegisters > 4 && (kSink == SinkKind::Floats || kHoldsWeights);
-  static constexpr int kBlocks = !Source::kAligned || kRolls || kRoomy ? 2 : 3;
+  static constexpr bool kNeedsManyRegisters = kBlockwise ? !kKeepsInput
+                                                         : Source::kRegisters > 4 &&
+                                                               (kSink == SinkKind::Floats || kHoldsWeights);
+  static constexpr int kBlocks = !Source::kAligned || kRolls || kNeedsManyRegisters ? 2 : 3;
 
   __device__ __forceinline__ TileEngine(Source& source, const Tile& tile, const SinkFormat& format,
                                         const SinkTarget& target)

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source
   if (guess_was_good(params.check, params.start.noop)) return;
   for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
     const ListItem item = item_at<kMayOverlap>(params, index);
-    send_ahead(params.start.prefetch, index, [&](std::uint32_t later) {
+    prefetch_as_planned(params.start.prefetch, index, [&](std::uint32_t later) {
       // Aligned lists send only for their own tiles, whatever the knobs: even the idle search costs 0.01.
       const ListItem wanted = Source::kAligned ? item : item_at<kMayOverlap>(params, later);
       prefetch_tile(wanted.x, size_of(params.dtype), wanted.tile, wanted.tile.cols);

@@ -13,7 +13,7 @@ namespace {
 
 using numerics::SoftmaxSums;
 
-// Unaligned rows of a dtype that is known, which saves `Loose` its branches.
+// Unaligned rows of a dtype that is known, which saves `AnyAlignment` its branches.
 template <DType kType>
 struct Shifted : ShiftingReader<2> {
   static __device__ __forceinline__ DType type(DType /*dtype*/) { return kType; }
@@ -26,7 +26,7 @@ struct Shifted : ShiftingReader<2> {
 };
 
 // A thread's vectors of one piece of `cols` logits.
-template <class Access>
+template <VectorAccess Access>
 class LogitPiece {
  public:
   // With `kInner`, the row goes on beyond the piece.
@@ -106,7 +106,7 @@ __device__ __forceinline__ SoftmaxSums block_sums(SoftmaxSums sums) {
   return sums;
 }
 
-template <class Access>
+template <VectorAccess Access>
 __global__ void __launch_bounds__(kLossThreads) row_losses(const __grid_constant__ LossParams params) {
   if (!begin_kernel(params.noop)) return;
   for (std::int64_t row = blockIdx.x; row < params.rows; row += gridDim.x) {
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kLossThreads) row_losses(const __grid_constant
 }
 
 // An aligned access takes the whole vectors in a row's middle, and leaves its two ends to single threads.
-template <class Access>
+template <VectorAccess Access>
 __global__ void __launch_bounds__(kLossThreads) loss_gradient(const __grid_constant__ LossParams params) {
   if (!begin_kernel(params.noop)) return;
   const DType dtype = Access::type(params.dtype);

@@ -8,7 +8,7 @@
 namespace fuse8::cuda {
 namespace {
 
-template <class Access>
+template <VectorAccess Access>
 class RowReader {
  public:
   __device__ __forceinline__ RowReader(const In& matrix, DType dtype, std::int64_t row)
@@ -33,7 +33,7 @@ class RowReader {
   const char* row_;
 };
 
-template <class Access>
+template <VectorAccess Access>
 __global__ void __launch_bounds__(kGeneralThreads, 1)
     norm_backward_general(const __grid_constant__ NormBackwardParams params) {
   if (!begin_kernel(params.noop)) return;

@@ -24,7 +24,7 @@ constexpr Teams teams_of(Staging staging, bool centered) {
 // One group of lanes' part of the batches. `row` is always the team's first in a batch.
 template <DType kType, Staging kStaging, bool kAligned, Teams kTeams>
 class StagedRows {
-  using Access = std::conditional_t<kAligned, Packed<kType>, Loose>;
+  using Access = std::conditional_t<kAligned, Packed<kType>, AnyAlignment>;
   static __device__ constexpr StagedBatch layout() { return {kType, kStaging, kAligned}; }
 
  public:
@@ -127,7 +127,7 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
   constexpr int kRows = Rows::kRows;
   constexpr int kVectors = Rows::kVectors;
   // Sending for the next batch only once this one is here gains up to 0.08. 16-bit LayerNorm is short of
-  // instruction slots, so it uses the wait to send for x.
+  // instruction slots, so it uses the wait to prefetch x.
   constexpr bool kSendsEarly = kCentered && kType != DType::F32;
   admit_successor();
   Team<kTeams> team;

@@ -11,7 +11,7 @@ namespace fuse8::cuda {
 namespace {
 
 // With `live` false it neither reads nor writes global memory.
-template <class Access>
+template <VectorAccess Access>
 __device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool live) {
   __shared__ Moments segments[kMostFewRowThreads * kVec / Segment::kCols];
   const StatsParams& in = params.stats;
@@ -59,7 +59,7 @@ __device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool
 }
 
 // A block that starts early first runs dry, which fetches its code and its arguments while it has to wait.
-template <class Access>
+template <VectorAccess Access>
 __global__ void __launch_bounds__(kMostFewRowThreads)
     norm_few_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();

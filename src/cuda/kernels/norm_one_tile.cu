@@ -10,7 +10,7 @@ namespace {
 static_assert(TinyRow::kCols == kTile && TinyRow::kLanes == kLanesAcross);
 
 // A source, as sources.cuh describes them.
-template <class Access>
+template <VectorAccess Access>
 class NormalizedHere : public TileSource<Normalized, Access> {
   using Base = TileSource<Normalized, Access>;
   using Row = Piece<Access, TinyRow>;
@@ -65,7 +65,7 @@ class NormalizedHere : public TileSource<Normalized, Access> {
   Vec rows_[kPatchRows][1];
 };
 
-template <class Access, SinkKind kSink>
+template <VectorAccess Access, SinkKind kSink>
 __global__ void __launch_bounds__(kTileThreads, 2)
     norm_one_tile(const __grid_constant__ NormTilesParams params) {
   using Source = NormalizedHere<Access>;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kTileThreads, 2)
   };
   admit_successor();
   for_each_item(tiles.grid.down, [&](std::uint32_t index) {
-    send_ahead(tiles.start.prefetch, index, prefetch);
+    prefetch_as_planned(tiles.start.prefetch, index, prefetch);
     const Tile tile = tile_of(index);
     Source source(params, tile);
     return TileEngine<Source, kSink, 64>(source, tile, tiles.format, tiles.target)

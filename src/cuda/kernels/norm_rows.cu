@@ -15,7 +15,7 @@ namespace fuse8::cuda {
 namespace {
 
 // A thread has `kRows` rows, or `kSpans` segments of one row.
-template <class Access, class Shape, int kRows, int kSpans>
+template <VectorAccess Access, class Shape, int kRows, int kSpans>
 class RowBlock {
   static_assert(kRows == 1 || kSpans == 1);
   static constexpr int kPieces = kRows * kSpans;
@@ -178,7 +178,7 @@ class RowBlock {
 };
 
 // F32 rows spill at 64 registers, which costs them about 0.1.
-template <class Access, class Shape, int kRows, int kSpans>
+template <VectorAccess Access, class Shape, int kRows, int kSpans>
 __global__ void __maxnreg__(kSpans > 1 || Access::kRegisters > 4 ? 80
                             : Shape::kVectors == 3               ? 56
                                                                  : 64)
@@ -186,8 +186,8 @@ __global__ void __maxnreg__(kSpans > 1 || Access::kRegisters > 4 ? 80
   admit_successor();
   using Block = RowBlock<Access, Shape, kRows, kSpans>;
   Block block(params, blockIdx.x * blockDim.y * kRows);
-  send_ahead(params.start.prefetch, blockIdx.x,
-             [&](unsigned index) { Block::prefetch(params.stats, index * blockDim.y * kRows); });
+  prefetch_as_planned(params.start.prefetch, blockIdx.x,
+                      [&](unsigned index) { Block::prefetch(params.stats, index * blockDim.y * kRows); });
   if (!await_predecessor(params.start.noop)) return;
 
   const float amax = block.run();

@@ -19,7 +19,7 @@ namespace {
 // A source, as sources.cuh describes them, whose statistics come from other blocks of this launch. Outside
 // the matrix it may give NaN, which no maximum takes, so one copy of its code serves edge tiles too.
 // That rules out column sums.
-template <class Access>
+template <VectorAccess Access>
 class PublishedRows : public NormalizedRows<Access> {
  public:
   __device__ __forceinline__ PublishedRows(const NormTilesParams& params, const Tile& tile)
@@ -65,7 +65,7 @@ class PublishedRows : public NormalizedRows<Access> {
   std::uint64_t bits_;  // Of a RowStats.
 };
 
-template <class Access, SinkKind kSink>
+template <VectorAccess Access, SinkKind kSink>
 __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegisters == 4))
     norm_tiles(const __grid_constant__ NormTilesParams params) {
   using Source = PublishedRows<Access>;

@@ -4,7 +4,7 @@
 namespace fuse8::cuda {
 namespace {
 
-template <class Access, bool kSpansAll>
+template <VectorAccess Access, bool kSpansAll>
 class RunGradient {
   using Run = HeadRun<Access, kBackwardSteps>;
   static constexpr int kSums = kSpansAll ? kBackwardSteps : 1;
@@ -111,7 +111,7 @@ class RunGradient {
   VecPair dgamma_[kSums] = {};
 };
 
-template <class Access, bool kSpansAll>
+template <VectorAccess Access, bool kSpansAll>
 __global__ void __launch_bounds__(32 * kMostRotaryWarps)
     qk_norm_backward(const __grid_constant__ RotaryParams params) {
   if (!begin_kernel(params.noop)) return;

@@ -5,7 +5,7 @@ namespace fuse8::cuda {
 namespace {
 
 // Each share is one row.
-template <class Access, bool kHasNorm>
+template <VectorAccess Access, bool kHasNorm>
 __global__ void __launch_bounds__(32 * kMostRotaryWarps)
     rotary_forward(const __grid_constant__ RotaryParams params) {
   if (!begin_kernel(params.noop)) return;

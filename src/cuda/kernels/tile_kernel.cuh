@@ -7,7 +7,7 @@
 
 namespace fuse8::cuda {
 
-template <class Access, class Source, SinkKind kSink>
+template <VectorAccess Access, class Source, SinkKind kSink>
 __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBlocks)
     quantize_tiles(const __grid_constant__ TileParams params) {
   const auto tile_of = [&](std::uint32_t index) {
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
   admit_successor();
   if (guess_was_good(params.check, params.start.noop)) return;
   for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
-    send_ahead(params.start.prefetch, index, prefetch);
+    prefetch_as_planned(params.start.prefetch, index, prefetch);
     const Tile tile = tile_of(index);
     Source source(params.source, params.target, tile);
     return TileEngine<Source, kSink>(source, tile, params.format, params.target)

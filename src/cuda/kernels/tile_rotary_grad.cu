@@ -42,7 +42,7 @@ __device__ __noinline__ float element_gradient(const SourceParams& params, std::
 }  // namespace
 
 // A row's partner and angles are loaded with it, mostly from L1 and L2.
-template <class Access>
+template <VectorAccess Access>
 class TileSource<RotaryGrad, Access> {
  public:
   struct Fragment {
@@ -141,7 +141,7 @@ class TileSource<RotaryGrad, Access> {
 
 // Any head and any alignment, element by element.
 template <>
-class TileSource<RotaryGrad, Loose> {
+class TileSource<RotaryGrad, AnyAlignment> {
  public:
   using Fragment = Vec;
   static constexpr bool kAligned = false;

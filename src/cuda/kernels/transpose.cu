@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
   using Read = Reader<kSize, kAligned>;
   admit_successor();
   for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
-    send_ahead(params.start.prefetch, index, [&](std::uint32_t item) {
+    prefetch_as_planned(params.start.prefetch, index, [&](std::uint32_t item) {
       const Tile wanted = tile_at(params.grid, item, params.rows, params.cols);
       prefetch_tile(params.x, kSize, wanted, wanted.cols);
     });
