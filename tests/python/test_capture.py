@@ -89,6 +89,12 @@ def test_code_that_minds_memory(function):
     assert distance(function) < 0.25
 
 
+def test_report_lists_a_custom_operator():
+    model = f8.convert(Custom(joined))
+    model(torch.randn(2, 9, 64))
+    assert "read_memory" in table(model)
+
+
 def test_results_have_the_strides_of_the_original():
     model = f8.convert(Custom(lambda block, x: (block.a(x), block.b(x).transpose(0, 1))))
     x, found = torch.randn(2, 9, 64), []
@@ -157,6 +163,19 @@ def test_a_recomputation_takes_the_route_of_its_first_run(make, counts_flops, de
     expected = two_passes(model)
     found = two_passes(lambda x: checkpoint(model, x, use_reentrant=False))
     assert max(error(found[key], expected[key]) for key in expected) < 1e-3
+
+
+def test_one_checkpoint_runs_a_block_both_fused_and_apart():
+    model, x = f8.convert(HandBlock()), torch.randn(2, 9, 64)
+
+    def distilled(x):
+        with torch.no_grad(), f8.disabled():
+            teacher = model(x)
+        return model(x) - teacher
+
+    expected = step(model, x, call=distilled)
+    found = step(model, x, call=lambda x: checkpoint(distilled, x, use_reentrant=False))
+    assert max(error(found[key], expected[key]) for key in expected) < 1e-6
 
 
 def test_checkpointing_with_attentions_as_outputs():

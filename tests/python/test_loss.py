@@ -168,6 +168,20 @@ def test_a_model_that_shifts_its_labels_and_calls_pytorch_s_loss():
     assert error(loss, functional.cross_entropy(logits.flatten(0, 1), labels.flatten())) < 1e-6
 
 
+@pytest.mark.parametrize("name", ["BertForPreTraining", "DistilBertForMaskedLM"])
+def test_no_stand_in_leaves_a_model_with_its_own_loss(name):
+    kind, tokens = getattr(transformers, name), torch.randint(60, (2, 5))
+    plain = kind(kind.config_class(vocab_size=60, hidden_size=32, num_hidden_layers=1, num_attention_heads=2))
+    model = f8.convert(copy.deepcopy(plain.eval()), logits=False)
+    options = {"labels": tokens} | ({"next_sentence_label": tokens[:, 0] % 2} if "Pre" in name else {})
+    expected = plain(tokens, **options).loss
+    assert "linear_loss" in chains(lambda: model(tokens, **options))
+    for call in (model, f8.disabled()(model.forward), compiled(model, "cpu")):
+        output = call(tokens, **options)
+        assert {type(value) for value in output.values()} == {torch.Tensor}
+        assert error(output.loss, expected) < 0.01
+
+
 def test_pending_logits_that_are_changed_in_place():
     head, x, labels = torch.nn.Linear(8, 5), torch.randn(3, 8), torch.tensor([0, 1, 4])
     pending, real = PendingLogits(head, x), head(x)

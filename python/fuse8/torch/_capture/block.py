@@ -15,7 +15,7 @@ from fuse8.torch._convert.classes import Derived
 from fuse8.torch._library import capturing, constant_to_compiler
 from fuse8.torch._nn.parts import has_global_hooks, is_wrapped
 from fuse8.torch._state.contexts import is_disabled, outside_spans
-from fuse8.torch._state.routes import note_apart, ran_apart
+from fuse8.torch._state.routes import route_of_call
 
 _captures: dict[Any, Any] = {}
 
@@ -77,11 +77,11 @@ def _try_graph(block: "Block", args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not tensors or not are_plain(tensors) or forward_ad._current_level >= 0 or is_disabled(block):
         return False, None
     parts, caches = parts_of(block), [value for value in values if is_cache(value)]
-    if obstacle(parts) or torch._C._are_functorch_transforms_active() or ran_apart(block):
+    if obstacle(parts) or torch._C._are_functorch_transforms_active():
         return False, None
     capture = capture_of(block, parts, create=True)
     if len(caches) > 1 or (caches and not is_empty_for(caches[0], [block, *parts])):
-        capture.detour = "it is given a cache that is in use or of a special kind; try use_cache=False"
+        capture.has_run.setdefault(block, False)
         return False, None
     stand_in = EmptyCache()
     if caches:
@@ -98,6 +98,7 @@ def _try_graph(block: "Block", args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         result, reason = outside_spans(capture.record, block, args, kwargs, hooked)
         if result is missed:
             return False, lambda: refusals.update({kind: reason})
+    capture.has_run[block] = True
     if caches:
         if any(leaf is stand_in for leaf in tree_leaves(result)):
             result = torch.utils._pytree.tree_map_only(EmptyCache, lambda _: caches[0], result)
@@ -114,10 +115,11 @@ class Block(Derived):
             if torch.compiler.is_dynamo_compiling() and not is_disabled(self):
                 _join_compilation()
             return self._own_forward(*args, **kwargs)
-        ran, result = _try_graph(self, args, kwargs)
+        route = route_of_call(self)
+        ran, result = _try_graph(self, args, kwargs) if route.may_fuse else (False, None)
         if ran:
             return result
-        note_apart(self)
+        route.may_fuse = False
         output = self._own_forward(*args, **kwargs)
         # A call that was simply wrong has raised by now, and says nothing about the next.
         if result is not None:

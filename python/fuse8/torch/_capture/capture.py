@@ -18,7 +18,7 @@ import torch._dynamo
 from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fuse8.torch._capture import nodes, strides
 from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
@@ -68,7 +68,7 @@ class Capture:
         chains: For each part of the block, the steps of the chain that it joined in the last graph.
         left: The operations of that graph that PyTorch runs.
         refusals: For each block, the kinds of call that could not be captured, and why.
-        detour: Why the last call that a block could not try ran its own code.
+        has_run: For each block, whether it has run a graph, or has only met caches that forbid one.
     """
 
     MISSED = MISSED
@@ -77,7 +77,7 @@ class Capture:
         self.chains: dict[str, list[str]] = {}
         self.left: list[str] | None = None
         self.refusals: WeakKeyDictionary[nn.Module, dict[Any, str]] = WeakKeyDictionary()
-        self.detour = ""
+        self.has_run: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         # Dynamo keeps its graphs with the code, and what it learns of changing sizes with the code's name.
         entry = types.FunctionType(_entry.__code__.replace(co_name=f"{name}_{id(self):x}"), globals())
         self.replay: Callable[..., Any] = torch._dynamo.run(entry)
@@ -107,6 +107,12 @@ class Capture:
                 return MISSED, str(cause).strip().partition("\n")[0] or type(cause).__name__
 
 
+def _work_of(node: Node) -> str:
+    if isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+        return str(node.target)
+    return nodes.name_of(node) if isinstance(nodes.example(node), torch.Tensor) else ""
+
+
 class _Backend:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -121,8 +127,7 @@ class _Backend:
             node.replace_all_uses_with(node.args[0])
             module.graph.erase_node(node)
         self._capture.chains = {name: chain.kinds for chain in chains for name in chain.modules}
-        work = (node for node in module.graph.nodes if isinstance(nodes.example(node), torch.Tensor))
-        names = (nodes.name_of(node) for node in work)
+        names = map(_work_of, module.graph.nodes)
         self._capture.left = list(dict.fromkeys(name for name in names if name not in _NOT_WORK))
         for chain in chains:
             if chain.node.graph is module.graph:

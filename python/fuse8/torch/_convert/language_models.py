@@ -1,8 +1,6 @@
 """The mixins of a language model whose loss needs more than another `loss_function`."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +8,14 @@ from torch import Tensor
 
 from fuse8.torch._convert.classes import Derived
 from fuse8.torch._convert.logits import PendingLogits, waiting
-from fuse8.torch._convert.losses import Labels, calls_pytorch, has_our_loss
+from fuse8.torch._convert.losses import Labels, has_inline_loss, has_our_loss
 from fuse8.torch._library import constant_to_compiler
 from fuse8.torch._nn.parts import origin
 
-_needs_labels: Callable[[Any], bool] = functools.cache(calls_pytorch)
+
+@constant_to_compiler
+def _needs_labels(kind: Any) -> bool:
+    return has_inline_loss(kind)
 
 
 @constant_to_compiler
@@ -40,6 +41,17 @@ def _marked(model: Derived, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return (*args[:place], labels.as_subclass(Labels), *args[place + 1 :]), kwargs
 
 
+def _without_logits(output: Any, head: Any) -> Any:
+    if not isinstance(output, tuple):
+        fields = {name: value for name, value in output.items() if not isinstance(value, PendingLogits)}
+        return type(output)(**{name: value for name, value in fields.items() if name != "logits"})
+    # They follow the loss, unless a language model within this one has dropped them already.
+    second = output[1] if len(output) > 1 else None
+    are_whole = isinstance(second, Tensor) and second.shape[-1:] == (getattr(head, "out_features", None),)
+    whole = second if are_whole else None
+    return tuple([None if value is whole or isinstance(value, PendingLogits) else value for value in output])
+
+
 class WithLoss(Derived):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = _marked(self, args, kwargs)
@@ -52,14 +64,11 @@ class WithoutLogits(Derived):
             return super().forward(*args, **kwargs)
         args, kwargs = _marked(self, args, kwargs)
         # Nothing but transformers' code and our loss may see what stands for the logits.
-        may_wait = has_our_loss(self) and origin(self._original)
+        reaches_loss = not _needs_labels(self._original) or type(_labels(self, args, kwargs)) is Labels
+        may_wait = has_our_loss(self) and origin(self._original) and reaches_loss
         waiting.heads.append(self.get_output_embeddings() if may_wait else self)  # type: ignore[operator]
         try:
             output = super().forward(*args, **kwargs)
         finally:
             waiting.heads.pop()
-        if not isinstance(output, tuple):
-            return type(output)(**{name: value for name, value in output.items() if name != "logits"})
-        is_pending = [isinstance(value, PendingLogits) for value in output]
-        place = is_pending.index(True) if True in is_pending else 1
-        return *output[:place], None, *output[place + 1 :]
+        return _without_logits(output, self.get_output_embeddings())  # type: ignore[operator]

@@ -64,6 +64,9 @@ class PendingLogits:
     def float(self) -> "PendingLogits":
         return self
 
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
     def view(self, *shape: Any) -> Any:
         if self._real is not None or shape != (-1, self.shape[-1]):
             return self.real().view(*shape)
@@ -78,8 +81,8 @@ class PendingLogits:
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
-        if function is nn.functional.cross_entropy and len(_types) > 1:  # Labels take that to our loss.
-            return NotImplemented
+        if function is nn.functional.cross_entropy and type(args[1]) is not Tensor:
+            return NotImplemented  # `Labels` take that to our loss.
         args, kwargs = tree_map_only(cls, cls.real, (args, kwargs or {}))
         return function(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """The losses of transformers' language models, on fuse8's cross-entropy."""
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -113,11 +114,10 @@ def _names_in(kind: Any) -> set[str]:
     return {name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names}
 
 
-def calls_pytorch(kind: Any) -> bool:
+@functools.cache
+def has_inline_loss(kind: Any) -> bool:
     """Whether it is a class of transformers that, like BERT's, does not go through `loss_function`."""
-    return bool(origin(kind)) and _names_in(kind) & {"loss_function", "CrossEntropyLoss"} == {
-        "CrossEntropyLoss"
-    }
+    return bool(origin(kind)) and "loss_function" not in _names_in(kind)
 
 
 def replacement(model: Any) -> Any:
@@ -128,7 +128,9 @@ def replacement(model: Any) -> Any:
     if "_loss_function" in vars(model):
         return model._loss_function if has_our_loss(model) else None
     if "loss_function" not in _names_in(type(model)):
-        return masked_lm_loss if calls_pytorch(type(model)) else None
+        holds_one = any(type(part) is nn.CrossEntropyLoss for part in model.children())
+        calls_one = holds_one or bool(_names_in(type(model)) & {"CrossEntropyLoss", "cross_entropy"})
+        return masked_lm_loss if calls_one and has_inline_loss(type(model)) else None
     # The property would warn of a missing `loss_type`.
     own = theirs.LOSS_MAPPING.get(getattr(model, "loss_type", None), theirs.LOSS_MAPPING["ForCausalLM"])
     return _OURS.get(getattr(own, "__name__", "")) if getattr(own, "__module__", "") == _THEIRS else None

@@ -35,7 +35,7 @@ def _swap(module: Any, kind: type, recipe: Recipe) -> None:
 def _set_loss(model: Any, loss: Any, logits: bool) -> None:
     model.loss_function = loss
     if logits:
-        if losses.calls_pytorch(type(model)):
+        if losses.has_inline_loss(type(model)):
             change_class(model, derived(WithLoss, type(model)))
         return
     change_class(model, derived(WithoutLogits, type(model)))

@@ -84,8 +84,8 @@ def _fusions(
         refusals = list(capture.refusals.get(module, {}).values()) if capture else []
         if not why and refusals:
             why = "it cannot be captured: " + refusals[-1]
-        elif not why and capture and capture.left is None:
-            why = capture.detour
+        elif not why and capture and not capture.has_run.get(module, True):
+            why = "it is given a cache that is in use or of a special kind; try use_cache=False"
         if not why and (capture is None or capture.left is None):
             found |= dict.fromkeys([module, *parts], "fused at its block's first call")
             return
@@ -111,7 +111,8 @@ def _rows(model: nn.Module) -> Iterator[tuple[str, str, str, int]]:
     for name, module in model.named_modules():
         size = sum(weight.numel() for weight in _matrices(module))
         if has_our_loss(module):
-            note = "with the head, in chunks" if isinstance(module, WithoutLogits) else "on the logits"
+            in_chunks = "with the head, in chunks, if the model's code only scales or caps the logits"
+            note = in_chunks if isinstance(module, WithoutLogits) else "on the logits"
             yield f"{name}.loss_function".lstrip("."), "fuse8 loss", note, 0
         if (
             isinstance(module, Block)

@@ -14,7 +14,7 @@ from fuse8.torch._library import ACTIVATIONS, GATED_ACTIVATIONS, NORMS
 from fuse8.torch._nn.linear import Linear, can_join, checked_recipe, project
 from fuse8.torch._nn.norm import LayerNorm, RMSNorm, norm_step
 from fuse8.torch._recipes import Recipe
-from fuse8.torch._state.routes import note_apart, ran_apart
+from fuse8.torch._state.routes import route_of_call
 
 _Device = torch.device | str | int | None
 
@@ -54,9 +54,10 @@ class LayerNormLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         parts: Any = self._modules  # Much faster than attributes.
         norm, layer = norm_step(parts.get("norm")), parts.get("linear")
-        if norm is not None and can_join(layer) and not ran_apart(self):
+        route = route_of_call(self)
+        if norm is not None and can_join(layer) and route.may_fuse:
             return project("LayerNormLinear", input, norm, layer)
-        note_apart(self)
+        route.may_fuse = False
         output: Tensor = self.linear(self.norm(input))
         return output
 
@@ -95,9 +96,10 @@ class LayerNormMLP(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         parts: Any = self._modules  # Much faster than attributes.
         norm, first, last = norm_step(parts.get("norm")), parts.get("fc1"), parts.get("fc2")
-        if norm is not None and can_join(first, last) and not ran_apart(self):
+        route = route_of_call(self)
+        if norm is not None and can_join(first, last) and route.may_fuse:
             return project("LayerNormMLP", input, norm, first, (self.activation, last))
-        note_apart(self)
+        route.may_fuse = False
         hidden = self.fc1(self.norm(input))
         halves = hidden.chunk(2, dim=-1) if self.activation in GATED_ACTIVATIONS else (hidden,)
         output: Tensor = self.fc2(unfused(self.activation, *halves))

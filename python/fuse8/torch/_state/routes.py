@@ -1,35 +1,40 @@
 """A checkpoint's recomputation must save what its first run saved, even if a hook has gone in between."""
 
 import inspect
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-# For each live checkpoint that is not reentrant, the modules that called their parts one by one.
-_apart: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+
+@dataclass
+class Route:
+    may_fuse: bool = True
 
 
-def _held_by_hook(name: str) -> Any:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+# The calls of each module in each live checkpoint that is not reentrant, and how many were recomputed.
+_routes: WeakKeyDictionary[Any, dict[int, list[Route]]] = WeakKeyDictionary()
+_replayed: WeakKeyDictionary[Any, Counter[int]] = WeakKeyDictionary()
+
+
+def route_of_call(module: nn.Module) -> Route:
+    """Ask once in each call, and clear `may_fuse` if it calls its parts one by one."""
+    hooks = (
+        None if torch.compiler.is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(False)
+    )
     pack = hooks and inspect.unwrap(hooks[0])
-    if getattr(pack, "__module__", None) != "torch.utils.checkpoint" or name not in pack.__code__.co_freevars:
-        return None
-    return pack.__closure__[pack.__code__.co_freevars.index(name)].cell_contents
-
-
-def note_apart(module: nn.Module) -> None:
-    if not torch.compiler.is_compiling() and (checkpoint := _held_by_hook("frame")) is not None:
-        _apart.setdefault(checkpoint, set()).add(id(module))
-
-
-def ran_apart(module: nn.Module) -> bool:
-    """Whether this is a recomputation, in whose first run the module was not fused."""
-    if (
-        torch.compiler.is_compiling()
-        or not _apart
-        or (checkpoint := _held_by_hook("target_frame_ref")) is None
-    ):
-        return False
-    return id(module) in _apart.get(checkpoint(), ())
+    if not pack or getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return Route()
+    held, key = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True)), id(module)
+    route = Route()
+    if "frame" in held:
+        _routes.setdefault(held["frame"].cell_contents, defaultdict(list))[key].append(route)
+    elif "target_frame_ref" in held:
+        calls = _routes.get(held["target_frame_ref"].cell_contents(), {}).get(key, [])
+        counts = _replayed.setdefault(pack, Counter())
+        counts[key] += 1
+        route.may_fuse = counts[key] > len(calls) or calls[counts[key] - 1].may_fuse
+    return route
