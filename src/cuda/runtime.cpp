@@ -99,12 +99,13 @@ bool driver_is_loaded() {
   return cudaDriverGetVersion(&version) == cudaSuccess && version > 0;
 }
 
+constexpr unsigned kDriverApi = 12000;
+
 // The library does not link the driver, so that it loads without one.
 template <class Function>
 Function* driver_function(const char* name) {
-  constexpr unsigned kVersion = 12000;
   void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kVersion, cudaEnableDefault, nullptr), name);
+  check(cudaGetDriverEntryPointByVersion(name, &address, kDriverApi, cudaEnableDefault, nullptr), name);
   if (address == nullptr) fail<DeviceError>("{}: the NVIDIA driver has no such function", name);
   return reinterpret_cast<Function*>(address);
 }
@@ -174,9 +175,14 @@ int Driver::device() {
 
 void Driver::set_device(int index) { check(cudaSetDevice(index), "choosing the device"); }
 
+// It runs in a destructor, so it reports no error.
 void Driver::set_context(void* context) {
-  static auto* const set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  set(static_cast<CUcontext>(context));
+  static void* const set = [] {
+    void* address = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", &address, kDriverApi, cudaEnableDefault, nullptr);
+    return address;
+  }();
+  if (set != nullptr) reinterpret_cast<decltype(cuCtxSetCurrent)*>(set)(static_cast<CUcontext>(context));
 }
 
 Queue::Queue(Device device, const Context& context, const Doubt& doubt)

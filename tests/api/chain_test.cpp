@@ -1,4 +1,5 @@
 // Chains against FP64, and that nothing they remember can change a result.
+#include <algorithm>
 #include <cmath>
 
 #include "harness/chains.hpp"

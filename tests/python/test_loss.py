@@ -166,6 +166,8 @@ def test_a_model_that_shifts_its_labels_and_calls_pytorch_s_loss():
     loss, logits = outputs[0].loss, outputs[0].logits
     assert type(loss) is type(logits) is torch.Tensor
     assert error(loss, functional.cross_entropy(logits.flatten(0, 1), labels.flatten())) < 1e-6
+    with pytest.warns(UserWarning, match="encoder states"):
+        assert chains(lambda: f8.convert(model, logits=False)(tokens, labels=labels))[-1] == "linear_loss"
 
 
 @pytest.mark.parametrize("name", ["BertForPreTraining", "DistilBertForMaskedLM"])

@@ -1,6 +1,7 @@
 """The mixins of a language model whose loss needs more than another `loss_function`."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -62,6 +63,17 @@ class WithoutLogits(Derived):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if _labels(self, args, kwargs) is None:
             return super().forward(*args, **kwargs)
+        config: Any = self.config
+        if (
+            not self.training
+            and not torch.compiler.is_compiling()
+            and getattr(config, "is_encoder_decoder", False)
+        ):
+            warnings.warn(
+                "convert: logits is False, so Trainer's predictions would be this model's encoder states; "
+                "convert it again with logits=True to compute metrics",
+                stacklevel=1,
+            )
         args, kwargs = _marked(self, args, kwargs)
         # Nothing but transformers' code and our loss may see what stands for the logits.
         reaches_loss = not _needs_labels(self._original) or type(_labels(self, args, kwargs)) is Labels

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -114,10 +115,12 @@ def _names_in(kind: Any) -> set[str]:
     return {name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names}
 
 
-@functools.cache
-def has_inline_loss(kind: Any) -> bool:
+def _has_inline_loss(kind: Any) -> bool:
     """Whether it is a class of transformers that, like BERT's, does not go through `loss_function`."""
     return bool(origin(kind)) and "loss_function" not in _names_in(kind)
+
+
+has_inline_loss: Callable[[Any], bool] = functools.cache(_has_inline_loss)
 
 
 def replacement(model: Any) -> Any:
