@@ -252,7 +252,8 @@ TEST_P(EveryKernel, Chains) {
   for (Recipe recipe : every_recipe(device())) {
     recipe.emulate = true;
     ChainSpec spec = gated_block(recipe);
-    spec.steps.insert(spec.steps.end() - 1, step::Norm{Norm::Rms});
+    spec.steps.back() = step::Norm{Norm::Rms};
+    spec.steps.emplace_back(step::Add{.skip = true});
     spec.has_states = true;
     spec.has_caches = recipe.input.exponent_step > 0;
     Arena arena = bare_arena();
