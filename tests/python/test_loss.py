@@ -143,7 +143,10 @@ def heads_alone(model, logits):
 @pytest.mark.parametrize("family", ["Llama", "Gemma2", "Granite", "Cohere", "GPT2", "ModernBert", "Bert"])
 def test_a_language_model_s_loss(family, logits, items, device):
     plain = build(family, device)
-    model, options = heads_alone(copy.deepcopy(plain), False), {"num_items_in_batch": items}
+    model, options = (
+        heads_alone(copy.deepcopy(plain), False),
+        {} if family == "Bert" else {"num_items_in_batch": items},
+    )
     model = heads_alone(model, logits)
     results, expected = gradients(family, model, **options), gradients(family, plain, **options)
     assert max(error(results[key], expected[key]) for key in expected if "key.bias" not in key) < 1e-4

@@ -51,9 +51,11 @@ def obstacle(parts: list[nn.Module]) -> str:
 
 
 def capture_of(block: Any, parts: list[nn.Module], create: bool = False) -> Any:
-    # No guard sees whether the class that a norm stands for has got another method.
+    # No guard is sure to see that the class which a norm or a block stands for has got another method.
+    kinds = [type(block), *map(type, parts)]
     originals = [part.__dict__["_original"] for part in parts if "_original" in part.__dict__]
-    key = type(block), *map(type, parts), *[kind.forward for kind in originals]
+    originals += [kind._original for kind in kinds if issubclass(kind, Block)]
+    key = *kinds, *[kind.forward for kind in originals]
     capture = _captures.get(key)
     if capture is None and create:
         from fuse8.torch._capture.capture import Capture  # It imports Dynamo, which is slow.

@@ -3,8 +3,6 @@
 Dynamo's guards decide whether a graph suits a call. Nothing is generated or compiled.
 """
 
-import functools
-import re
 import threading
 import types
 import warnings
@@ -20,7 +18,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Node
 
-from fuse8.torch._capture import nodes, strides
+from fuse8.torch._capture import guards, nodes, strides
 from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
 from fuse8.torch._chain.autograd import fixed_call
 
@@ -34,7 +32,6 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "use_numpy_random_stream": True,
 }
-_HOOKS_OF_PARTS = re.compile(r"L\['block'\](\._modules\['[^']*'\])*\._(forward|backward)(_pre)?_hooks")
 _lock = threading.RLock()
 _NOT_WORK = nodes.LAYOUTS | {"size", "unsafe_split_with_sizes", ""}
 
@@ -43,22 +40,6 @@ def _entry(block: Any, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         return MISSED
     return block._own_forward(*args, **kwargs)
-
-
-def _calls_cached_function(guards: Sequence[Any]) -> bool:
-    """Of the user's own; the libraries cache only what never changes."""
-    values = [guard.value for guard in guards if guard.has_value]
-    methods = {name for guard in guards for name in re.findall(r"(\w+)\.__wrapped__", guard.orig_guard.name)}
-    values += [getattr(kind, name, None) for kind in set(map(type, values)) for name in methods]
-    homes = {str(value.__module__) for value in values if type(value) is functools._lru_cache_wrapper}
-    return any(home.partition(".")[0] not in ("torch", "transformers") for home in homes)
-
-
-def _keep_guards(guards: Sequence[Any]) -> list[bool]:
-    """All but those on the hooks of the block's parts, which it checks itself."""
-    if _calls_cached_function(guards):
-        raise NotImplementedError("it calls a cached function, whose cache TorchDynamo would ignore")
-    return [not _HOOKS_OF_PARTS.fullmatch(guard.orig_guard.name) for guard in guards]
 
 
 class Capture:
@@ -98,8 +79,7 @@ class Capture:
             for module in hooked:  # Their hooks are idle, but cannot be traced.
                 stack.callback(setattr, module, "_forward_hooks", module._forward_hooks)
                 module._forward_hooks = type(module._forward_hooks)()
-            options: Any = {"guard_filter_fn": _keep_guards}
-            compiled = torch.compile(self._entry, backend=_Backend(self), fullgraph=True, options=options)
+            compiled = torch.compile(self._entry, backend=_Backend(self), fullgraph=True)
             try:
                 return compiled(block, args, kwargs), "TorchDynamo is switched off"
             except (TorchDynamoException, FailOnRecompileLimitHit) as error:
@@ -117,11 +97,15 @@ class _Backend:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
 
-    def __call__(self, module: GraphModule, _inputs: Any, **_options: Any) -> Callable[..., Any]:
+    def __call__(self, module: GraphModule, _inputs: Any) -> Callable[..., Any]:
         if depends_on_strides(module) or any(
             "flex_attention" in str(node.target) for node in module.graph.nodes
         ):
             raise NotImplementedError("it has kernels of its own, which only torch.compile can capture")
+        output = InstructionTranslator.current_tx().output
+        if guards.show_cached_function(output):
+            raise NotImplementedError("it calls a cached function, whose cache TorchDynamo would ignore")
+        guards.drop_hooks_of_parts(output)
         chains = rewrite(module)
         for node in module.graph.find_nodes(op="call_function", target=strides.ANY_STRIDES):
             node.replace_all_uses_with(node.args[0])

@@ -15,8 +15,8 @@ from fuse8.torch._library import REDUCTIONS, result_dtype
 def _rotation(qkv: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool) -> steps.Rotation:
     check_input("rotary", "cos", cos)
     check_tensor("rotary", "sin", sin, cos.device, (cos.dtype,), cos.shape)
-    sizes = zip(reversed(cos.shape[:-1]), reversed(qkv.shape[:-1]), strict=False)
-    misfits = [own for own, needed in sizes if own != 1 and own != needed]
+    axes = range(-min(cos.dim(), qkv.dim()), -1)
+    misfits = [axis for axis in axes if cos.shape[axis] != 1 and cos.shape[axis] != qkv.shape[axis]]
     if misfits or cos.dim() > qkv.dim() or cos.shape[-1] not in (width, width // 2):
         raise ValueError(
             f"rotary: cos has shape {list(cos.shape)}, but it must broadcast to {list(qkv.shape[:-1])} with "
