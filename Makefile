@@ -24,7 +24,7 @@ extension: configure
 
 test-python: extension
 	scripts/lint_python.sh
-	$(call PYTEST,$(PYTHON)) bench tests/python tests/python_tools
+	$(call PYTEST,$(PYTHON)) tests/python tests/python_tools
 
 # The same extension under other versions of PyTorch and transformers.
 test-newest test-oldest: test-%: extension

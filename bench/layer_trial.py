@@ -1,28 +1,64 @@
-"""Measures one contender's forward and backward pass in one comparison."""
+"""Builds one contender's layer, and measures its forward and backward pass."""
 
-import gc
 import math
 import statistics
-import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-import layer_models
-from host import BaseHost
-from kernel_times import shorten
-from layer_cases import Comparison, Contender
+from bench.contenders import Contender
+from bench.layers import Layer
+from bench.pool import Job, Setup
+from bench.results import Cell
+from bench.trial import Trial, compile_options, convert_with_torchao
 
+DTYPE, EPSILON = torch.bfloat16, 1e-5
 # A turn first brings the card to the clock that this contender can sustain, and is then timed.
-HEATING_SECONDS = 0.1
-TIMED_SECONDS = 0.15
-LEAST_TIMED_STEPS = 3
-
+HEATING_US, TIMED_US, LEAST_TIMED_STEPS = 100_000, 150_000, 3
 SAMPLE_SIZE = 4096
-TOP_KERNELS = 14
+
+
+class SwiGLU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return functional.silu(gate) * up
+
+
+def _make_module(layer: Layer, contender: Contender) -> nn.Module:
+    hidden, ffn, gated = layer.hidden, layer.ffn, layer.gated
+    if contender.library == "fuse8":
+        import fuse8.torch as f8
+
+        if not ffn:
+            return f8.LayerNorm(hidden, EPSILON, dtype=DTYPE)
+        kind = {"activation": "swiglu", "norm": "rms"} if gated else {"activation": "gelu", "norm": "layer"}
+        options = kind | contender.options
+        return f8.LayerNormMLP(hidden, ffn, bias=not gated, eps=EPSILON, dtype=DTYPE, **options)
+    norm = (nn.RMSNorm if gated else nn.LayerNorm)(hidden, EPSILON, dtype=DTYPE)
+    if not ffn:
+        return norm
+    up = nn.Linear(hidden, 2 * ffn if gated else ffn, bias=not gated, dtype=DTYPE)
+    down = nn.Linear(ffn, hidden, bias=not gated, dtype=DTYPE)
+    return nn.Sequential(norm, up, SwiGLU() if gated else nn.GELU("tanh"), down)
+
+
+def build(layer: Layer, contender: Contender, device: str) -> nn.Module:
+    with torch.device(device):
+        model = _make_module(layer, contender)
+    # The same weights for all: the power that a GEMM draws, and so its speed, depends on the data.
+    generator = torch.Generator(device).manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            nn.init.normal_(parameter, std=0.02, generator=generator)
+        elif name.endswith("bias"):
+            nn.init.zeros_(parameter)
+    if contender.library == "torchao":
+        convert_with_torchao(model, device)
+    if contender.compiled:
+        model.forward = torch.compile(model.forward, fullgraph=True, **compile_options(device))
+    return model.train()
 
 
 def count_saved(model: nn.Module, forward: Callable[[], object]) -> dict[str, int]:
@@ -47,124 +83,51 @@ def count_saved(model: nn.Module, forward: Callable[[], object]) -> dict[str, in
     return counts | {"saved_bytes": counts["activation_bytes"] + counts["weight_copy_bytes"]}
 
 
-class Trial:
-    def __init__(self, comparison: Comparison, contender: Contender, device: str) -> None:
-        self._kind = comparison.model
-        self._on_gpu = device == "cuda"
-        self._model = layer_models.build(comparison, contender, device)
-        self._leaves: list[Tensor] = list(self._model.parameters())
-        self._step_seconds = math.inf
-
+class LayerTrial(Trial):
+    def __init__(self, job: Job, setup: Setup) -> None:
+        super().__init__(job, setup)
+        torch.autograd.set_multithreading_enabled(not job.contender.one_thread)
+        layer = job.case
+        self._model = build(layer, job.contender, setup.device)
         torch.manual_seed(1)
-        shape = comparison.batch, comparison.sequence
-        self._input = torch.randn(*shape, comparison.hidden, dtype=layer_models.DTYPE, device=device)
+        self._input = torch.randn(layer.batch, layer.sequence, layer.hidden, dtype=DTYPE, device=setup.device)
         self._output_grad = torch.randn_like(self._input)
-        self._leaves.append(self._input.requires_grad_())
-
-        # The first step compiles, and gives delayed scaling its amaxes.
-        for _ in range(2):
-            self._step()
+        self._leaves = [*self._model.parameters(), self._input.requires_grad_()]
+        for _ in range(2):  # The first step compiles, and gives delayed scaling its amaxes.
+            self.step()
         self.rest()
 
-    def inspect(self) -> dict[str, Any]:
-        """Memory, and a sample of the gradient that went through the whole model. Also sizes the turns."""
-        facts: dict[str, Any] = {}
-        if self._on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        self._step()
-        if self._on_gpu:
-            facts["peak_bytes"] = torch.cuda.max_memory_allocated()
-        self._step_seconds = self._time(1)
-        if self._step_seconds < HEATING_SECONDS / 20:  # One step so short is mostly latency.
-            self._step_seconds = self._time(20)
-
-        grad = self._input.grad
-        if grad is None or not grad.isfinite().all():
-            raise ArithmeticError("the input's gradient is missing or not finite")
-        facts["sample"] = grad.flatten()[:: grad.numel() // SAMPLE_SIZE | 1].tolist()
-        if self._kind == "mlp":
-            facts |= count_saved(self._model, self._forward)
-        return facts
-
-    def take_turn(self) -> float:
-        """Milliseconds per step."""
-        self._time(1)  # Takes back the memory that `rest` gave up.
-        self._time(math.ceil(HEATING_SECONDS / self._step_seconds))
-        return 1e3 * self._time(max(round(TIMED_SECONDS / self._step_seconds), LEAST_TIMED_STEPS))
-
-    def profile(self) -> str:
-        steps = 3
-        self._step()
-        # With an empty queue no launch waits, so this is the host's time alone.
-        host = statistics.median(self._time(1, wait=False) for _ in range(5))
-        activity = (
-            torch.profiler.ProfilerActivity.CUDA if self._on_gpu else torch.profiler.ProfilerActivity.CPU
-        )
-        with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
-            self._time(steps)
-        events = [
-            (event.self_device_time_total if self._on_gpu else event.self_cpu_time_total, event)
-            for event in profiler.key_averages()
-            if event.device_type.name == activity.name
-        ]
-        events = sorted(events, key=lambda pair: -pair[0])
-        total, launches = sum(us for us, _ in events), sum(event.count for _, event in events)
-        lines = [f"host {host * 1e3:.3f} ms; {launches / steps:.0f} kernels, {total / steps / 1e3:.3f} ms"]
-        lines += [
-            f"{us / steps:9.0f} us {event.count / steps:4.0f}× {shorten(event.key)}"
-            for us, event in events[:TOP_KERNELS]
-        ]
-        return "\n".join(lines)
+    def step(self) -> None:
+        self.rest()
+        self._model(self._input).backward(self._output_grad)
 
     def rest(self) -> None:
         for leaf in self._leaves:
             leaf.grad = None
 
-    def _forward(self) -> Tensor:
-        return self._model(self._input)
-
-    def _step(self) -> None:
-        self.rest()
-        self._forward().backward(self._output_grad)
-
-    def _time(self, steps: int, wait: bool = True) -> float:
-        """Wall seconds per step."""
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self._step()
-        if self._on_gpu and wait:
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / steps
-
-
-class Host(BaseHost):
-    """What a worker process of layers.py does for its contender."""
-
-    _trial: Trial
-
-    def __init__(self, contender: Contender, device: str, lock_file: Path) -> None:
-        super().__init__(device, lock_file if contender.compiled else None)
-        self._contender = contender
-        torch.autograd.set_multithreading_enabled(not contender.one_thread)
-
-    def warm(self, comparison: Comparison) -> None:
-        """Loads and compiles."""
-        Trial(comparison, self._contender, self._device)
-        gc.collect()
-
-    def load(self, comparison: Comparison) -> dict[str, Any]:
-        self._trial = Trial(comparison, self._contender, self._device)
-        return self._trial.inspect()
+    def measure(self) -> Cell:
+        """Memory, and a sample of the gradient that went through the whole model. Also sizes the turns."""
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        self.step()
+        facts: Cell = {"peak_bytes": torch.cuda.max_memory_allocated()} if self.on_gpu else {}
+        self._step_us = self.time(1)
+        if self._step_us < HEATING_US / 20:  # One step so short is mostly latency.
+            self._step_us = self.time(20)
+        grad = self._input.grad
+        if grad is None or not grad.isfinite().all():
+            raise ArithmeticError("the input's gradient is missing or not finite")
+        facts["sample"] = grad.flatten()[:: grad.numel() // SAMPLE_SIZE | 1].tolist()
+        if self.job.case.ffn:
+            facts |= count_saved(self._model, lambda: self._model(self._input))
+        return facts
 
     def take_turn(self) -> float:
-        return self._trial.take_turn()
+        self.time(1)  # Takes back the memory that `rest` gave up.
+        self.time(math.ceil(HEATING_US / self._step_us))
+        return self.time(max(round(TIMED_US / self._step_us), LEAST_TIMED_STEPS))
 
-    def profile(self, comparison: Comparison) -> str:
-        return Trial(comparison, self._contender, self._device).profile()
-
-    def release(self) -> None:
-        if hasattr(self, "_trial"):
-            self._trial.rest()
-        super().release()
+    def profile(self) -> Cell:
+        self.step()
+        # With an empty queue no launch waits, so this is the host's time alone.
+        return {"host_us": statistics.median(self.time(1, wait=False) for _ in range(5))} | super().profile()

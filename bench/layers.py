@@ -4,187 +4,98 @@ import argparse
 import contextlib
 import math
 import statistics
-import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
-import layer_results
-from host_process import ContenderError, Worker
-from layer_cases import BF16, COMPARISONS, Comparison, Contender
-from layer_results import LayerRun, Row
-from layer_tables import comparison_table, targets_table
-from results import InputError
+from bench.contenders import CONTENDERS, RECIPES
+from bench.pool import Job, Pool, Setup
+from bench.results import Run
+from bench.targets import Target, misses
 
-METHOD = (
-    "A step is a forward and a backward pass with BF16 parameters, weight casts and the input's gradient "
-    "included. Each contender has a process of its own; all compile side by side before any is timed, with "
-    "`fullgraph=True`. They then take turns on the card for "
-    "{rounds} rounds. A turn warms up, then takes the wall time of several steps between two "
-    "synchronizations; the tables give the median turn. torchao uses one scale per tensor."
+SECONDS, ROUNDS = 400, 5
+WARMING_SHARE = 0.6  # Of the time limit, so that a compilation that hangs leaves time for the rest.
+
+
+@dataclass(frozen=True)
+class Layer:
+    contenders: tuple[str, ...]
+    targets: tuple[Target, ...]
+    batch: int = 4
+    sequence: int = 2048
+    hidden: int = 4096
+    ffn: int = 0  # 0 for a lone LayerNorm.
+    gated: bool = False  # RMSNorm and SwiGLU without biases, otherwise LayerNorm and GELU with them.
+
+    def title(self) -> str:
+        activation = "SwiGLU" if self.gated else "GELU"
+        return f"{activation} {self.hidden} → {self.ffn}" if self.ffn else f"`LayerNorm` {self.hidden}"
+
+    def tiny(self) -> "Layer":
+        return replace(self, batch=2, sequence=16, hidden=128, ffn=min(self.ffn, 384))
+
+
+def _each_default(factor: float) -> tuple[Target, ...]:
+    """The default recipe of `convert`, and that of the layers."""
+    return tuple(Target((recipe,), ("bf16",), factor) for recipe in ("speculative", "current"))
+
+
+_EAGER = ("bf16", *RECIPES)
+_WITH_COMPILED = ("bf16", "bf16_compiled", "torchao", *RECIPES)
+_NORMS = ("bf16", "fuse8", "bf16_one_thread", "fuse8_one_thread")  # The host's time decides between these.
+_MLP_TARGETS = (
+    Target(RECIPES, ("bf16_compiled",), 1.5),
+    Target(RECIPES, ("torchao",), 1),
+    Target(RECIPES, ("bf16",), 1 / 0.75, "saved_bytes"),
 )
-
-# Compiling may take this share of the time limit, so that one that hangs leaves time for the rest.
-WARMING_SHARE = 0.6
-
-
-def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    names = ",".join(COMPARISONS)
-    add("--only", type=lambda text: text.split(","), default=names, help=f"with commas; {names} by default")
-    add("--json", type=Path, metavar="FILE", help="written after every comparison; for report.py --layers")
-    add("--check", action="store_true", help="exit with status 1 unless every target is met")
-    add("--profile", action="store_true", help="also print fuse8's top kernels and host time per step")
-    add("--rounds", type=int, default=5, help="turns of each contender; 5 by default")
-    add("--time-limit", type=float, default=400, metavar="SECONDS", help="then skip the rest; 400 by default")
-    add("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU is for a smoke test, with --tiny")
-    add("--tiny", action="store_true", help="sizes that show only whether everything runs")
-    options = parser.parse_args(arguments)
-    if unknown := [name for name in options.only if name not in COMPARISONS]:
-        parser.error(f"'{unknown[0]}' is none of {', '.join(COMPARISONS)}")
-    if options.rounds < 1 or not 0 < options.time_limit < 1e6:
-        parser.error("--rounds and --time-limit must be above 0, and the limit below a million")
-    if options.device == "cpu" and not options.tiny:
-        parser.error("--device cpu needs --tiny")
-    return options
+CASES = {
+    "mlp_gelu": Layer(_WITH_COMPILED, _MLP_TARGETS, ffn=16384),
+    "mlp_swiglu": Layer(_WITH_COMPILED, _MLP_TARGETS, ffn=14336, gated=True),
+    "mlp_small": Layer(_EAGER, _each_default(1.3), batch=2, hidden=2048, ffn=8192),
+    # So small that the host's time is the step's.
+    "mlp_host": Layer(_EAGER, _each_default(1), batch=1, sequence=256, hidden=512, ffn=2048),
+    "layer_norm": Layer(_NORMS, (Target(("fuse8",), ("bf16",), 1.4),)),
+}
+ENTRANTS = dict.fromkeys(name for layer in CASES.values() for name in layer.contenders)
 
 
-class Contest:
-    def __init__(self, comparisons: list[Comparison], options: argparse.Namespace, lock_file: Path) -> None:
-        self._start = time.monotonic()
-        self._options = options
-        self._deadline = self._start + options.time_limit
-        self._rows: dict[tuple[Comparison, Contender], Row] = {}
-        self._workers: dict[tuple[Comparison, Contender], Worker] = {}
-        # An eager contender keeps one process throughout. Each compiled model has its own, to save time.
-        eager: dict[Contender, Worker] = {}
+def plan(case: str, options: argparse.Namespace) -> list[Job]:
+    layer = CASES[case].tiny() if options.tiny or options.device == "cpu" else CASES[case]
+    cell = {"case": case, "group": "layer", "title": layer.title(), "tokens": layer.batch * layer.sequence}
+    # An eager contender keeps one process throughout. Each compiled model has its own, to save time.
+    return [
+        Job(layer, CONTENDERS[name], (name, CONTENDERS[name].compiled and case), cell | {"provider": name})
+        for name in layer.contenders
+        if name in options.contenders
+    ]
+
+
+def compare(pool: Pool, jobs: list[Job], rounds: int) -> None:
+    facts = {job: pool.ask(job, "measure") for job in jobs}
+    turns: dict[Job, list[float]] = {job: [] for job in jobs}
+    for round_ in range(rounds):
+        # Both ways round, so that nobody always follows the contender that heats the card most.
+        for job in reversed(jobs) if round_ % 2 else jobs:
+            turns[job].append(pool.ask(job, "take_turn"))
+
+    samples = {job.cell["provider"]: found.pop("sample") for job, found in facts.items() if found}
+    for job in jobs:
+        if job.is_alive():
+            if plain := samples.get("bf16"):
+                distance = math.dist(samples[job.cell["provider"]], plain)
+                facts[job]["gradient_error"] = distance / math.hypot(*plain)
+            pool.record(job, {"time_us": statistics.median(turns[job]), "rounds_us": turns[job]} | facts[job])
+        pool.unload(job)
+    pool.save()
+
+
+def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
+    run = Run({"device": "", "versions": {}}, [])
+    comparisons = [plan(case, options) for case in options.cases]
+    jobs = [job for comparison in comparisons for job in comparison]
+    setup = Setup("bench.layer_trial:LayerTrial", options.device, compile_threads=4)
+    with contextlib.closing(Pool(run, jobs, setup, options)) as pool:
+        pool.warm(jobs, WARMING_SHARE)
         for comparison in comparisons:
-            for contender in comparison.contenders:
-                worker = Worker("layer_trial", contender, options.device, lock_file)
-                shared = worker if contender.compiled else eager.setdefault(contender, worker)
-                self._workers[comparison, contender] = shared
-                self._rows[comparison, contender] = {}
-
-    def say(self, text: str) -> None:
-        print(f"[{time.monotonic() - self._start:3.0f} s] {text}\n", end="", flush=True)
-
-    def warm(self) -> dict[str, Any]:
-        """Returns the device's name and the libraries' versions."""
-        deadline = self._start + WARMING_SHARE * self._options.time_limit
-
-        def warm_worker(worker: Worker) -> dict[str, Any]:
-            try:
-                description: dict[str, Any] = worker.call("describe", deadline=deadline)
-            except ContenderError as error:
-                raise InputError(f"PyTorch cannot use --device {self._options.device}: {error}") from error
-            for comparison, contender in (key for key, owner in self._workers.items() if owner is worker):
-                self._ask(comparison, contender, "warm", comparison, deadline=deadline)
-                if contender.compiled and "error" not in self._rows[comparison, contender]:
-                    self.say(f"{comparison.name}, {contender}: ready")
-            return description
-
-        workers = list(dict.fromkeys(self._workers.values()))
-        self.say(f"warming {len(workers)} processes")
-        # No `with`, which would wait for every compilation after an interrupt.
-        descriptions = list(ThreadPoolExecutor(len(workers)).map(warm_worker, workers))
-        return descriptions[0]
-
-    def compare(self, comparison: Comparison) -> dict[str, Any]:
-        contenders = comparison.contenders
-        facts = {contender: self._ask(comparison, contender, "load", comparison) for contender in contenders}
-        turns: dict[Contender, list[float]] = {contender: [] for contender in contenders}
-        for round_ in range(self._options.rounds):
-            # Both ways round, so that nobody always follows the contender that heats the card most.
-            for contender in reversed(contenders) if round_ % 2 else contenders:
-                turns[contender].append(self._ask(comparison, contender, "take_turn"))
-
-        samples = {contender: found.pop("sample") for contender, found in facts.items() if found}
-        for contender in contenders:
-            row, worker = self._rows[comparison, contender], self._workers[comparison, contender]
-            if "error" not in row:
-                row |= {"ms": statistics.median(turns[contender]), "rounds_ms": turns[contender]}
-                row |= facts[contender] | {"one_thread": contender.one_thread}
-                if contender != BF16 and BF16 in samples:
-                    distance = math.dist(samples[contender], samples[BF16])
-                    row["gradient_error"] = distance / math.hypot(*samples[BF16])
-            if worker.is_running():
-                with contextlib.suppress(ContenderError):
-                    worker.call("unload", deadline=self._deadline)
-        rows = {str(contender): self._rows[comparison, contender] for contender in contenders}
-        return {"title": comparison.title(), "tokens": comparison.tokens, "rows": rows}
-
-    def profile(self, comparison: Comparison) -> None:
-        for contender in comparison.contenders:
-            row = self._rows[comparison, contender]
-            if contender.library == "fuse8" and "ms" in row:
-                try:
-                    worker = self._workers[comparison, contender]
-                    row["profile"] = worker.call("profile", comparison, deadline=self._deadline)
-                except ContenderError as error:
-                    row["profile"] = f"no profile: {error}"
-                self.say(f"{comparison.name}, {contender}: step {row['ms']:.3f} ms; {row['profile']}")
-
-    def close(self) -> None:
-        self._deadline = 0  # Or threads that are still warming would start new processes.
-        for worker in self._workers.values():
-            worker.kill()
-
-    def _ask(
-        self,
-        comparison: Comparison,
-        contender: Contender,
-        method: str,
-        *values: object,
-        deadline: float = math.inf,
-    ) -> Any:  # noqa: ANN401
-        """The answer, or None once the contender has failed in this comparison."""
-        row, worker = self._rows[comparison, contender], self._workers[comparison, contender]
-        if "error" not in row:
-            try:
-                return worker.call(method, *values, deadline=min(deadline, self._deadline))
-            except ContenderError as error:
-                row["error"] = str(error)
-                self.say(f"{comparison.name}, {contender} failed: {error}")
-        return None
-
-
-def measure(options: argparse.Namespace, lock_file: Path) -> LayerRun:
-    comparisons = [c.tiny() if options.tiny else c for c in COMPARISONS.values() if c.name in options.only]
-    run: LayerRun = {"method": METHOD.format(rounds=options.rounds), "comparisons": {}}
-
-    def save() -> None:
-        if options.json:
-            layer_results.save(run, options.json)
-
-    save()  # Shows now whether it can be written.
-    with contextlib.closing(Contest(comparisons, options, lock_file)) as contest:
-        run |= contest.warm()
-        contest.say(f"{run['device']}; {run['versions']}\n{run['method']}\n")
-        for comparison in comparisons:
-            result = run["comparisons"][comparison.name] = contest.compare(comparison)
-            contest.say(f"{comparison_table(result)}\n")
-            save()
-        # Last, because a process launches kernels more slowly once it has been profiled.
-        for comparison in comparisons if options.profile else ():
-            contest.profile(comparison)
-            save()
-    return run
-
-
-def main(arguments: list[str] | None = None) -> None:
-    options = parse_arguments(arguments)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            run = measure(options, Path(folder, "lock"))
-    except (InputError, OSError) as error:
-        sys.exit(f"layers.py: {error}")
-    print(targets_table(run))
-    if options.check and (unmet := sum(not verdict.met for verdict in layer_results.judge(run))):
-        sys.exit(f"layers.py: targets not met: {unmet}")
-
-
-if __name__ == "__main__":
-    main()
+            compare(pool, comparison, options.rounds)
+        pool.profile(job for job in jobs if options.profile and job.contender.library == "fuse8")
+    targets = [([case], target) for case in options.cases for target in CASES[case].targets]
+    return run, misses(run, targets) if options.check else []

@@ -1,88 +1,78 @@
-"""Draws the charts and fills in the tables of the pages under docs/, from the JSON of benchmark runs."""
+"""Prints the tables of result files, or writes the manual's tables and charts from them."""
 
 import argparse
-import sys
 from pathlib import Path
 
-import charts
-import layer_results
-import step_results
-from layer_tables import layers_tables
-from results import HEADLINE, OWN, InputError, Run
-from score_tables import models_table, peers_table, scores_table
+from bench import tables
+from bench.kernels import PEERS
+from bench.results import REGULAR, InputError, Run, place_of
+
+# Each block's page, its tables, and its chart under img/.
+BLOCKS = {
+    "scores": ("performance.md", tables.scores, None),
+    "models": ("performance.md", tables.models, None),
+    "peers": ("performance.md", tables.peers, "scores"),
+    "widths": ("performance.md", tables.widths, "widths"),
+    "steps": ("pytorch.md", tables.steps, "steps"),
+    "layers": ("pytorch.md", tables.layers, None),
+}
+
+
+def blocks_of(run: Run) -> list[str]:
+    if run.kind() != "kernels":
+        return [run.kind()]
+    groups = {cell["group"] for cell in tables.at(REGULAR, run.select(provider="fuse8"))}
+    wanted = {
+        "scores": {"core", "recipe"} <= groups,
+        "models": run.select(provider="fuse8", group="model"),
+        "peers": "core" in groups and set(PEERS) & set(run.distinct("provider")),
+    }
+    return [name for name, found in wanted.items() if found]
+
+
+def join(earlier: Run, later: Run) -> Run:
+    """Each case and shape comes whole from the later run, since times compare only within a run."""
+    if earlier.describe() != later.describe():
+        raise InputError(f"cannot join runs on '{earlier.describe()}' and on '{later.describe()}'")
+    places = {place_of(cell) for cell in later.cells}
+    return Run(later.header, [cell for cell in earlier.cells if place_of(cell) not in places] + later.cells)
 
 
 def splice(page: str, name: str, text: str) -> str:
-    """Replaces what stands between the markers of `name`."""
     begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
     if page.count(begin) != 1 or page.count(end) != 1 or page.index(end) < page.index(begin):
-        raise InputError(f"the page needs one {begin}, and one {end} after it")
+        raise InputError(f"{BLOCKS[name][0]} needs one {begin}, and one {end} after it")
     return f"{page[: page.index(begin)]}{begin}\n\n{text}\n\n{page[page.index(end) :]}"
 
 
-def report_scores(results: Path, docs: Path) -> None:
-    run = Run.load(results)
-    if not run.by_case(OWN, HEADLINE):
-        raise InputError(f"{results} has no core case at {HEADLINE}")
-    path = docs / "performance.md"
-    page = splice(path.read_text(encoding="utf-8"), "scores", scores_table(run))
-    path.write_text(splice(page, "peers", peers_table(run)), encoding="utf-8")
-    charts.save(charts.scores_chart(run), docs / "img" / "scores.svg")
+def write(runs: list[tuple[Path, Run]], docs: Path) -> None:
+    from bench import charts  # Only this needs matplotlib.
+
+    sources: dict[str, Run] = {}
+    for path, run in runs:
+        if not blocks_of(run):
+            raise InputError(f"{path} has the cells of none of the manual's blocks")
+        for name in blocks_of(run):
+            sources[name] = join(sources[name], run) if name in sources else run
+    # Everything is made before anything is written, so that an error leaves the manual as it was.
+    texts: dict[Path, str] = {}
+    for name, run in sources.items():
+        page, make_tables, chart = BLOCKS[name]
+        old = texts.get(docs / page) or (docs / page).read_text(encoding="utf-8")
+        texts[docs / page] = splice(old, name, "\n\n".join([f"{run.describe()}.", *make_tables(run)]))
+        if chart:
+            texts[docs / "img" / f"{chart}.svg"] = charts.svg(getattr(charts, chart)(run))
+    for path, text in texts.items():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    print(f"wrote {', '.join(sources)}")
 
 
-def report_models(results: Path, docs: Path) -> None:
-    run, path = Run.load(results), docs / "performance.md"
-    if not run.select(OWN, "model"):
-        raise InputError(f"{results} has no model case")
-    path.write_text(splice(path.read_text(encoding="utf-8"), "models", models_table(run)), encoding="utf-8")
-
-
-def report_layers(results: Path, docs: Path) -> None:
-    tables = layers_tables(layer_results.load(results))
-    path = docs / "pytorch.md"
-    path.write_text(splice(path.read_text(encoding="utf-8"), "layers", tables), encoding="utf-8")
-
-
-def report_steps(results: list[Path], docs: Path) -> None:
-    run = step_results.load(results)
-    charts.save(charts.steps_chart(run), docs / "img" / "steps.svg")
-    tables = step_results.steps_tables(run)
-    path = docs / "pytorch.md"
-    path.write_text(splice(path.read_text(encoding="utf-8"), "steps", tables), encoding="utf-8")
-
-
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--results", type=Path, metavar="FILE", help="from peers.py or `fuse8 bench`: tables and scores.svg")
-    add("--models", type=Path, metavar="FILE", help="from `fuse8 bench --cases model`: their table")
-    add("--widths", type=Path, metavar="FILE", help="from `fuse8 bench --widths`: widths.svg")
-    add("--layers", type=Path, metavar="FILE", help="from layers.py: tables of pytorch.md")
-    add(
-        "--steps",
-        type=Path,
-        nargs="+",
-        metavar="FILE",
-        help="from steps.py: tables of pytorch.md, and steps.svg",
-    )
-    add("--docs", type=Path, default=Path(__file__).resolve().parents[1] / "docs", metavar="FOLDER")
-    options = parser.parse_args(arguments)
-    if not (options.results or options.models or options.widths or options.layers or options.steps):
-        parser.error("give at least one of --results, --models, --widths, --layers and --steps")
-    try:
-        if options.results:
-            report_scores(options.results, options.docs)
-        if options.models:
-            report_models(options.models, options.docs)
-        if options.widths:
-            charts.save(charts.widths_chart(Run.load(options.widths)), options.docs / "img" / "widths.svg")
-        if options.layers:
-            report_layers(options.layers, options.docs)
-        if options.steps:
-            report_steps(options.steps, options.docs)
-    except (InputError, OSError) as error:
-        sys.exit(f"report.py: {error}")
-
-
-if __name__ == "__main__":
-    main()
+def report(options: argparse.Namespace) -> None:
+    runs = [(path, Run.load(path)) for path in options.files]
+    if options.write:
+        write(runs, options.docs)
+        return
+    for _, run in runs:
+        means = [BLOCKS[name][1](run)[0] for name in blocks_of(run)]
+        print(tables.everything(run, options.profile), *means, sep="\n\n", end="\n\n")

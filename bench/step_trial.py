@@ -3,10 +3,7 @@
 import gc
 import math
 import statistics
-import time
-import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-import kernel_times
-from host import BaseHost, compile_options, convert_with_torchao
-from step_cases import HOST_TOKENS, Contender, Model
+from bench.contenders import Contender
+from bench.pool import Job, Setup
+from bench.results import Cell
+from bench.steps import Model
+from bench.trial import Trial, compile_options, convert_with_torchao, empty_cache
 
-ROUND_SECONDS = 0.2
+ROUND_US = 200_000
+HOST_TOKENS = 256
 
 
 def configure(model: Model) -> PretrainedConfig:
@@ -70,126 +70,73 @@ def draw_tokens(model: Model, device: str) -> Tensor:
     return torch.randint(model.vocabulary, (model.batch, model.sequence), device=device)
 
 
-def compile_loss(model: Model, device: str) -> None:
-    """Runs the compiled loss at the model's shape, without the memory of its embedding and head."""
-    labels = draw_tokens(model, device)
-    logits = torch.randn(*labels.shape, model.vocabulary, dtype=torch.bfloat16, device=device)
-    loss = torch.compile(ForCausalLMLoss, **compile_options(device))
-    loss(logits.requires_grad_(), labels, model.vocabulary).backward()
+def compiles_loss(contender: Contender) -> bool:
+    """A converted model has fuse8's own."""
+    return contender.compiled and contender.library != "fuse8"
 
 
-class Trial:
-    def __init__(self, model: Model, contender: Contender, device: str, eager_loss: bool = False) -> None:
-        self.case = model, contender
-        self._on_gpu = device == "cuda"
-        self._leftover = torch.cuda.memory_allocated() if self._on_gpu else 0
-        self._network = build(model, contender, device)
-        if contender.compiles_loss and not eager_loss:
-            self._network.loss_function = torch.compile(ForCausalLMLoss, **compile_options(device))
+class StepTrial(Trial):
+    def __init__(self, job: Job, setup: Setup, eager_loss: bool = False) -> None:
+        super().__init__(job, setup)
+        self._graphs = counters["stats"]["unique_graphs"]
+        self._leftover = torch.cuda.memory_allocated() if self.on_gpu else 0
+        self._network = build(job.case, job.contender, setup.device)
+        if compiles_loss(job.contender) and not eager_loss:
+            self._network.loss_function = torch.compile(ForCausalLMLoss, **compile_options(setup.device))
         self._parameters = list(self._network.parameters())
-        self._tokens = draw_tokens(model, device)
-        self._step()  # Compiles, fills the allocator's cache, and gives fuse8 its guesses of the scales.
+        self._tokens = draw_tokens(job.case, setup.device)
+        self.step()  # Compiles, fills the allocator's cache, and gives fuse8 its guesses of the scales.
 
-    def measure(self, rounds: int) -> dict[str, Any]:
-        if self._on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        steps = math.ceil(1e3 * ROUND_SECONDS / self._time(1))
-        rounds_ms = [self._time(steps) for _ in range(rounds)]
-        row: dict[str, Any] = {"ms": statistics.median(rounds_ms), "rounds_ms": rounds_ms}
-        if self._on_gpu:
-            row["peak_bytes"] = torch.cuda.max_memory_allocated() - self._leftover
-            row["leftover_gib"] = self._leftover // 2**28 / 4  # Less is the libraries' workspaces.
+    @classmethod
+    def warm(cls, job: Job, setup: Setup) -> None:
+        """Two layers and a small head do for compiling, and let all workers share the card."""
+        model, device = job.case, setup.device
+        small = replace(model, layers=min(model.layers, 2), vocabulary=256)
+        try:
+            cls(replace(job, case=small), setup, eager_loss=True)
+            gc.collect()
+            empty_cache()
+            if compiles_loss(job.contender):  # At the model's shape, without its embedding and head.
+                labels = draw_tokens(model, device)
+                logits = torch.randn(*labels.shape, model.vocabulary, dtype=torch.bfloat16, device=device)
+                loss = torch.compile(ForCausalLMLoss, **compile_options(device))
+                loss(logits.requires_grad_(), labels, model.vocabulary).backward()
+        except RuntimeError as error:
+            # That is left to `measure`, which has the card to itself. Inductor wraps the error's type.
+            if "out of memory" not in str(error):
+                raise
 
-        norms = [torch.linalg.vector_norm(weight.grad, dtype=torch.float32) for weight in self._parameters]
-        row |= {"loss": self._loss.item(), "gradient_norm": torch.stack(norms).norm().item()}
-        if not math.isfinite(row["loss"] + row["gradient_norm"]):
-            raise ArithmeticError("the loss or a gradient is not finite")
-        return row
-
-    def host_ms(self) -> float:
-        """The time to enqueue a short step. A full one fills the queue, and launches then wait."""
-        tokens, self._tokens = self._tokens, self._tokens[:1, :HOST_TOKENS]
-        times = [self._time(1, wait=False) for _ in range(4)]
-        self._tokens = tokens
-        return statistics.median(times[1:])
-
-    def profile(self) -> list[dict[str, Any]]:
-        """The kernels of one step. On the CPU, its outermost operators."""
-        activities = torch.profiler.ProfilerActivity
-        activity = activities.CUDA if self._on_gpu else activities.CPU
-        self._time(1)  # After a short step, fuse8 would guess its scales wrong.
-        with torch.profiler.profile(activities=[activity]) as profiler:
-            self._time(1)
-        # The raw events, since `key_averages` takes longer than the steps do.
-        return kernel_times.summarize(
-            (event.start_ns(), event.end_ns(), event.name())
-            for event in profiler.profiler.kineto_results.events()
-            if event.device_type().name == activity.name and not event.is_user_annotation()
-        )
-
-    def _step(self) -> None:
+    def step(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         loss = self._network(input_ids=self._tokens, labels=self._tokens).loss
         loss.backward()
         self._loss = loss.detach()
 
-    def _time(self, steps: int, wait: bool = True) -> float:
-        """Wall milliseconds per step."""
-        self._wait()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self._step()
-        if wait:
-            self._wait()
-        return 1e3 * (time.perf_counter() - start) / steps
+    def measure(self) -> Cell:
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        steps = math.ceil(ROUND_US / self.time(1))
+        rounds = [self.time(steps) for _ in range(self.setup.rounds)]
+        figures: Cell = {"time_us": statistics.median(rounds), "rounds_us": rounds}
+        if self.on_gpu:
+            figures["peak_bytes"] = torch.cuda.max_memory_allocated() - self._leftover
+            figures["leftover_gib"] = self._leftover // 2**28 / 4  # Less is the libraries' workspaces.
 
-    def _wait(self) -> None:
-        if self._on_gpu:
-            torch.cuda.synchronize()
-
-
-class Host(BaseHost):
-    """What a worker process of steps.py does."""
-
-    _trial: Trial
-
-    def __init__(self, device: str, tuning_lock: Path | None) -> None:
-        super().__init__(device, tuning_lock)
-        warnings.filterwarnings("ignore", ".*Profiler clears events")
-
-    def warm(self, model: Model, contender: Contender) -> None:
-        """Loads and compiles. Two layers and a small head do for that, and let all workers share the card."""
-        try:
-            small = replace(model, layers=min(model.layers, 2), vocabulary=256)
-            Trial(small, contender, self._device, eager_loss=True)
-            self.unload()
-            self.release()
-            if contender.compiles_loss:
-                compile_loss(model, self._device)
-        except RuntimeError as error:
-            # That is left to `measure`, which has the card to itself. Inductor wraps the error's type.
-            if "out of memory" not in str(error):
-                raise
-        self.unload()
-        gc.freeze()  # A full collection over PyTorch's and transformers' objects takes as long as a step.
-
-    def measure(self, model: Model, contender: Contender, rounds: int) -> dict[str, Any]:
-        graphs = counters["stats"]["unique_graphs"]
-        row = self._load(model, contender).measure(rounds)
-        if contender.compiled:
-            row["recompiles"] = counters["stats"]["unique_graphs"] - graphs
-            row["graph_breaks"] = sum(counters["graph_break"].values())
+        norms = [torch.linalg.vector_norm(weight.grad, dtype=torch.float32) for weight in self._parameters]
+        figures |= {"loss": self._loss.item(), "gradient_norm": torch.stack(norms).norm().item()}
+        if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
+            raise ArithmeticError("the loss or a gradient is not finite")
+        if self.job.contender.compiled:
+            figures["recompiles"] = counters["stats"]["unique_graphs"] - self._graphs
+            figures["graph_breaks"] = sum(counters["graph_break"].values())
         else:  # A compiled model would compile again for the short step.
-            row["host_ms"] = self._trial.host_ms()
-        return row
+            figures["host_us"] = self._host_us()
+        return figures
 
-    def profile(self, model: Model, contender: Contender) -> list[dict[str, Any]]:
-        return self._load(model, contender).profile()
-
-    def _load(self, model: Model, contender: Contender) -> Trial:
-        if not hasattr(self, "_trial") or self._trial.case != (model, contender):
-            self.unload()
-            self.release()
-            self._trial = Trial(model, contender, self._device)
-        return self._trial
+    def _host_us(self) -> float:
+        """The time to enqueue a short step. A full one fills the queue, and launches then wait."""
+        tokens, self._tokens = self._tokens, self._tokens[:1, :HOST_TOKENS]
+        times = [self.time(1, wait=False) for _ in range(4)]
+        self._tokens = tokens
+        return statistics.median(times[1:])

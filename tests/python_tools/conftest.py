@@ -1,7 +1,7 @@
-"""The example and the benchmarks are scripts, not packages."""
+"""The examples and the benchmarks are not installed."""
 
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-sys.path += [str(ROOT / "bench"), str(ROOT / "examples")]
+sys.path += [str(ROOT), str(ROOT / "examples")]

@@ -6,19 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cases import Case
-from operands import BLOCK, Tensors, row_statistics
+from bench.kernel_inputs import BLOCK, DTYPES, Tensors, row_statistics
+from bench.kernels import Case
 
 # Wide enough for peers that round to BF16 after every step. The floor is a share of the root mean square.
-RELATIVE = 0.025
-FLOOR = 0.04
+RELATIVE, FLOOR = 0.025, 0.04
 
 
-class MismatchError(Exception):
-    pass
-
-
-def check(case: Case, inputs: Tensors, outputs: Tensors, fp8: torch.dtype) -> None:
+def check(case: Case, inputs: Tensors, outputs: Tensors) -> None:
+    fp8 = DTYPES[case.output]
     y, vectors = _expected(case, {name: tensor.float() for name, tensor in inputs.items()})
     for name, expected in vectors.items():
         _compare(name, outputs[name].float().flatten(), expected.flatten(), RELATIVE)
@@ -30,12 +26,12 @@ def check(case: Case, inputs: Tensors, outputs: Tensors, fp8: torch.dtype) -> No
         stored = outputs[name]
         dtype = fp8 if case.fp8 else inputs["x"].dtype
         if stored.dtype != dtype or stored.shape != expected.shape or not stored.is_contiguous():
-            raise MismatchError(f"{name} is no contiguous {dtype} matrix of {list(expected.shape)}")
+            raise ArithmeticError(f"{name} is no contiguous {dtype} matrix of {list(expected.shape)}")
         values = stored.float()
         tolerance = RELATIVE + torch.finfo(dtype).eps / 2
         if case.op == "transpose":
             if not torch.equal(values, expected):
-                raise MismatchError(f"{name} is not the input's transpose")
+                raise ArithmeticError(f"{name} is not the input's transpose")
         elif case.block:
             scale_inv = outputs[f"{name}_scale_inv"].t()
             _check_block_scales(name, scale_inv, expected, fp8)
@@ -50,15 +46,14 @@ def check(case: Case, inputs: Tensors, outputs: Tensors, fp8: torch.dtype) -> No
 
 def _compare(name: str, got: Tensor, expected: Tensor, relative: float) -> None:
     if got.shape != expected.shape:
-        raise MismatchError(f"{name} has shape {list(got.shape)}, not {list(expected.shape)}")
+        raise ArithmeticError(f"{name} has shape {list(got.shape)}, not {list(expected.shape)}")
     expected = expected.contiguous()
     floor = FLOOR * torch.linalg.vector_norm(expected) / math.sqrt(expected.numel())
-    # A NaN is not close.
-    close = (got - expected).abs_() <= expected.abs().mul_(relative).add_(floor)
+    close = (got - expected).abs_() <= expected.abs().mul_(relative).add_(floor)  # A NaN is not close.
     if not close.all():
         k = int(close.flatten().byte().argmin())
         value, wanted = float(got.flatten()[k]), float(expected.flatten()[k])
-        raise MismatchError(f"{name}[{k}] is {value:.6g}, not {wanted:.6g}")
+        raise ArithmeticError(f"{name}[{k}] is {value:.6g}, not {wanted:.6g}")
 
 
 def _check_block_scales(name: str, scale_inv: Tensor, y: Tensor, fp8: torch.dtype) -> None:
@@ -66,7 +61,7 @@ def _check_block_scales(name: str, scale_inv: Tensor, y: Tensor, fp8: torch.dtyp
     filled = amax / scale_inv / torch.finfo(fp8).max
     fitting = (filled <= 1 + RELATIVE) & ((filled >= 0.5 - RELATIVE) | (amax == 0))
     if not (fitting & (scale_inv.view(torch.int32) & 0x7FFFFF == 0)).all():
-        raise MismatchError(f"a {name} scale is not the largest power of two that fits its block")
+        raise ArithmeticError(f"a {name} scale is not the largest power of two that fits its block")
 
 
 def _expected(case: Case, inputs: Tensors) -> tuple[Tensor, Tensors]:
@@ -74,7 +69,7 @@ def _expected(case: Case, inputs: Tensors) -> tuple[Tensor, Tensors]:
     vectors: Tensors = {}
     if case.op == "norm_forward":
         vectors = row_statistics(x, case.rms)
-        y = _normalized(x, vectors) * inputs["gamma"]
+        y = (x - vectors.get("mu", 0)) * vectors["rsigma"] * inputs["gamma"]
         if not case.rms:
             y += inputs["beta"]
     elif case.op == "norm_backward":
@@ -93,12 +88,8 @@ def _expected(case: Case, inputs: Tensors) -> tuple[Tensor, Tensors]:
     return y, vectors
 
 
-def _normalized(x: Tensor, statistics: Tensors) -> Tensor:
-    return (x - statistics.get("mu", 0)) * statistics["rsigma"]
-
-
 def _norm_backward(case: Case, inputs: Tensors) -> tuple[Tensor, Tensors]:
-    grad, normalized = inputs["grad"], _normalized(inputs["x"], inputs)
+    grad, normalized = inputs["grad"], (inputs["x"] - inputs.get("mu", 0)) * inputs["rsigma"]
     weighted = grad * inputs["gamma"]
     dx = weighted - normalized * (weighted * normalized).mean(1, keepdim=True)
     sums = {"dgamma": (grad * normalized).sum(0)}

@@ -1,0 +1,129 @@
+"""Runs `fuse8 bench`, then times PyTorch eager, torch.compile and Liger-Kernel on its core cells."""
+
+import argparse
+import contextlib
+import os
+import subprocess
+import tempfile
+from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.contenders import CONTENDERS
+from bench.pool import Job, Pool, Setup
+from bench.results import HEADLINE, REGULAR, Cell, InputError, Run, shape_of
+
+PEERS = ("eager", "liger", "compile")
+TOOL_OPTIONS = ("cases", "shapes", "widths", "input", "output")
+SECONDS = 150
+# Timing begins after this share of the limit at the latest. Late tuners then take turns with it on the card.
+WARMING_SHARE = 1 / 3
+# Keeps freed memory in glibc's heap. Otherwise PyTorch would pay for page faults and fuse8 would not.
+KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    rms: bool = False
+    silu: bool = False  # Otherwise GELU, in its tanh form.
+    block: bool = False  # 1x128 scales, otherwise one per tensor.
+    fp8: bool = True  # Otherwise the output has the input's dtype. A transpose's input is FP8 too.
+    columnwise: bool = True
+    dbias: bool = False
+    add: bool = False
+    input: str = "bf16"
+    output: str = "e4m3"
+
+
+# The core cases of cli/cases.cpp.
+CASES = {
+    "ln_fwd": Case("norm_forward", fp8=False, columnwise=False),
+    "ln_fwd_fp8": Case("norm_forward", columnwise=False),
+    "ln_fwd_fp8_t": Case("norm_forward"),
+    "ln_fwd_block_t": Case("norm_forward", block=True),
+    "rms_fwd_fp8_t": Case("norm_forward", rms=True),
+    "ln_bwd": Case("norm_backward", fp8=False, columnwise=False),
+    "ln_bwd_add": Case("norm_backward", fp8=False, columnwise=False, add=True),
+    "rms_bwd_add": Case("norm_backward", rms=True, fp8=False, columnwise=False, add=True),
+    "transpose_fp8": Case("transpose"),
+    "transpose_bf16": Case("transpose", fp8=False),
+    "cast_t": Case("cast"),
+    "cast_t_block": Case("cast", block=True),
+    "cast_t_dbias": Case("cast", dbias=True),
+    "fp8_t_dbias": Case("transpose", dbias=True),
+    "cast_t_dbias_dgelu": Case("activation_grad", dbias=True),
+    "cast_t_dbias_dsilu": Case("activation_grad", silu=True, dbias=True),
+    "dgeglu_cast_t": Case("gated_grad"),
+    "dswiglu_cast_t": Case("gated_grad", silu=True),
+    "multi_cast_t": Case("cast_many"),
+}
+CPU_CASES = ("ln_fwd", "ln_bwd", "cast_t")
+LIGER_OPS = ("norm_forward", "norm_backward", "gated_grad")
+
+
+def run_tool(options: argparse.Namespace) -> tuple[Run, list[str]]:
+    """The tool also fails for a wrong result or a missed target, and then still writes its cells."""
+    with tempfile.NamedTemporaryFile() as file:
+        path = Path(file.name)
+        command = [options.tool.absolute(), "bench", "--device", options.device, "--json", path]
+        command += [f"--{flag}={vars(options)[flag]}" for flag in TOOL_OPTIONS if vars(options)[flag]]
+        command += [f"--{flag}" for flag in ("cudnn", "check") if vars(options)[flag]]
+        status = subprocess.run(command).returncode
+        fault = f"`fuse8 bench` ended with status {status}; its output above says why"
+        if not path.stat().st_size:
+            raise InputError(fault)
+        return Run.load(path), [fault] if status else []
+
+
+def takes_part(peer: str, cell: Cell, options: argparse.Namespace) -> bool:
+    if cell["case"] not in CASES or "copy_us" not in cell:
+        return False
+    if options.device == "cpu":
+        return peer == "eager" and cell["case"] in CPU_CASES
+    if peer == "compile":
+        return bool(options.compile_all_shapes) or shape_of(cell) == HEADLINE
+    return peer == "eager" or CASES[cell["case"]].op in LIGER_OPS
+
+
+def plan(run: Run, options: argparse.Namespace) -> list[Job]:
+    """In the order of importance, which decides what a time limit cuts."""
+    jobs = []
+    for peer in options.peers:
+        for own in (cell for cell in run.select(provider="fuse8") if takes_part(peer, cell, options)):
+            case = replace(CASES[own["case"]], input=run.header["input"], output=run.header["output"])
+            # A process for each compiled case, one for each family of Liger's kernels, and one for eager.
+            process = peer, {"compile": own["case"], "liger": case.op, "eager": ""}[peer]
+            cell = {key: own[key] for key in ("case", "group", "rows", "cols", "bytes", "copy_us")}
+            jobs.append(Job(case, CONTENDERS[peer], process, cell | {"provider": peer}))
+    return sorted(jobs, key=lambda job: (shape_of(job.cell) != HEADLINE, shape_of(job.cell) not in REGULAR))
+
+
+def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
+    if options.json:
+        options.json.touch()  # Shows now whether it can be written.
+    run, faults = run_tool(options)
+    if options.json:
+        run.save(options.json)
+    if not (jobs := plan(run, options)):
+        return run, faults
+    setup = Setup("bench.kernel_trial:KernelTrial", options.device)
+    if options.device == "cpu":
+        os.environ.update(KEEP_HEAP)
+        setup = replace(setup, threads=run.header["processors"])
+    with contextlib.closing(Pool(run, jobs, setup, options)) as pool:
+        # Eager compiles nothing, and one shape loads most of a case's kernels.
+        eager = {job.case: job for job in jobs if job.cell["provider"] == "eager"}
+        others = [job for job in jobs if job.cell["provider"] != "eager"]
+        warming = pool.start_warming([*eager.values(), *others], share=1)
+        wait(warming.values(), WARMING_SHARE * options.time_limit)
+        waiting = list(jobs)
+        while waiting:
+            wait({warming[job.process] for job in waiting}, return_when=FIRST_COMPLETED)
+            job = next(job for job in waiting if warming[job.process].done())
+            waiting.remove(job)
+            pool.record(job, pool.ask(job, "measure"))
+            if waiting and waiting[0].contender != job.contender:
+                pool.save()
+        pool.profile(jobs if options.profile else ())
+    return run, faults

@@ -1,0 +1,170 @@
+"""The worker's side of the pool: what every suite's trial can do, and the host that serves one."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import pkgutil
+import re
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from bench.pool import Job, Setup
+from bench.results import Cell
+
+# The first match counts. Inductor names a kernel after the operators around it, attention among them.
+KINDS = {
+    "rest": "^triton_",
+    "fuse8": "fuse8",
+    "attention": "flash|fmha|sdpa|attention|cudnn",
+    "gemm": "gemm|nvjet|cublas|cutlass",
+}
+
+
+def sum_kernels(launches: Iterable[tuple[int, int, str]]) -> list[dict[str, Any]]:
+    """From each launch's start, end (in ns) and name: each kernel's count and time, the largest first."""
+    kernels: dict[str, dict[str, Any]] = {}
+    busy_until = 0
+    for start, end, name in sorted(launches):
+        if name not in kernels:
+            kind = next((kind for kind, pattern in KINDS.items() if re.search(pattern, name, re.I)), "rest")
+            short = re.sub(r"void |(\(anonymous namespace\)|at::native|fuse8|c10)::", "", name)[:150]
+            kernels[name] = {"name": short, "kind": kind, "count": 0, "time_us": 0.0}
+        kernels[name]["count"] += 1
+        # With programmatic dependent launch a kernel starts early and waits, which is not its own time.
+        kernels[name]["time_us"] += max(end - max(start, busy_until), 0) / 1e3
+        busy_until = max(busy_until, end)
+    return sorted(kernels.values(), key=lambda kernel: -kernel["time_us"])
+
+
+def compile_options(device: str) -> dict[str, Any]:
+    """The CPU is for smoke tests, which Inductor would make slow."""
+    return {"dynamic": False, "backend": "inductor" if device == "cuda" else "aot_eager"}
+
+
+def convert_with_torchao(module: nn.Module, device: str) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    # The default, one scale per tensor, is its fastest recipe.
+    convert_to_float8_training(module, config=Float8LinearConfig(emulate=device == "cpu"))
+
+
+def empty_cache() -> None:
+    """Leaves the card's memory to the other workers. Raises if a fault has spoilt the context."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+class Trial(ABC):
+    """One contender in one case. It stays loaded until its worker turns to another job."""
+
+    def __init__(self, job: Job, setup: Setup) -> None:
+        self.job, self.setup, self.on_gpu = job, setup, setup.device == "cuda"
+
+    @classmethod
+    def warm(cls, job: Job, setup: Setup) -> None:
+        """Loads and compiles, while other workers do the same."""
+        cls(job, setup)
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def measure(self) -> Cell: ...
+
+    def rest(self) -> None:  # noqa: B027
+        """Gives up what need not stay on the card between two calls."""
+
+    def profile(self) -> Cell:
+        """The kernels of one step. On the CPU, its outermost operators."""
+        activities = torch.profiler.ProfilerActivity
+        activity = activities.CUDA if self.on_gpu else activities.CPU
+        self.time(1)  # After a shorter step, fuse8 would guess its scales wrong.
+        with torch.profiler.profile(activities=[activity]) as profiler:
+            self.time(1)
+        # The raw events, since `key_averages` takes longer than the steps do.
+        launches = (
+            (event.start_ns(), event.end_ns(), event.name())
+            for event in profiler.profiler.kineto_results.events()
+            if event.device_type().name == activity.name and not event.is_user_annotation()
+        )
+        return {"kernels": sum_kernels(launches)}
+
+    def time(self, steps: int, wait: bool = True) -> float:
+        """Wall microseconds per step."""
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step()
+        if self.on_gpu and wait:
+            torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - start) / steps
+
+
+class Host:
+    def __init__(self, setup: Setup, compiles: bool, lock_path: str) -> None:
+        self._setup = setup
+        self._class: type[Trial] = pkgutil.resolve_name(setup.trial)
+        self._trial: Trial | None = None
+        self._lock, self._lock_depth = os.open(lock_path, os.O_RDWR), 0
+        torch.set_num_threads(setup.threads)
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        if compiles and setup.device == "cuda":
+            from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+            # Workers compile side by side, but a tuner that shared the card would choose by noise.
+            CachingAutotuner.bench = self._own_card()(CachingAutotuner.bench)
+
+    def serve(self, method: str, job: Job) -> object:
+        if method == "unload":
+            self._unload()
+            return None
+        if method == "warm":
+            self._class.warm(job, self._setup)
+            self._unload()
+            gc.freeze()  # A full collection over PyTorch's objects takes as long as a step.
+            return self._describe()
+        with self._own_card():
+            if self._trial is None or str(self._trial.job) != str(job):
+                self._unload()
+                self._trial = self._class(job, self._setup)
+            return getattr(self._trial, method)()
+
+    def release(self) -> None:
+        if self._trial:
+            self._trial.rest()
+        empty_cache()
+
+    def _describe(self) -> dict[str, Any]:
+        versions = {"torch": str(torch.__version__)}
+        for package in ("fuse8", "triton", "torchao", "transformers", "liger_kernel"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        name = torch.cuda.get_device_name() if self._setup.device == "cuda" else "CPU"
+        return {"device": name, "versions": versions}
+
+    def _unload(self) -> None:
+        self._trial = None
+        gc.collect()
+        empty_cache()
+
+    @contextlib.contextmanager
+    def _own_card(self) -> Iterator[None]:
+        """Reentrant. A file lock, because the system frees that when its holder dies."""
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._lock_depth += 1
+        try:
+            yield
+        finally:
+            self._lock_depth -= 1
+            if self._lock_depth == 0:
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
