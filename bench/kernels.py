@@ -77,7 +77,7 @@ def run_tool(options: argparse.Namespace) -> tuple[Run, list[str]]:
 
 
 def takes_part(peer: str, cell: Cell, options: argparse.Namespace) -> bool:
-    if cell["case"] not in CASES or "copy_us" not in cell:
+    if cell["case"] not in CASES or "copy_us" not in cell or "swept" in cell:
         return False
     if options.device == "cpu":
         return peer == "eager" and cell["case"] in CPU_CASES

@@ -69,7 +69,7 @@ def write(runs: list[tuple[Path, Run]], docs: Path) -> None:
 
 
 def report(options: argparse.Namespace) -> None:
-    runs = [(path, Run.load(path)) for path in options.files]
+    runs = [(path, part) for path in options.files for part in Run.load(path).parts()]
     if options.write:
         write(runs, options.docs)
         return

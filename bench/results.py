@@ -69,8 +69,13 @@ class Run:
         draft.replace(path)
 
     def kind(self) -> str:
-        kernels = "widths" if self.header.get("width_sweep") else "kernels"
+        kernels = "widths" if "swept" in self.cells[0] else "kernels"
         return {"layer": "layers", "step": "steps"}.get(self.cells[0]["group"], kernels)
+
+    def parts(self) -> list["Run"]:
+        """`--check` has a sweep of widths beside the usual shapes."""
+        both = ([cell for cell in self.cells if ("swept" in cell) == swept] for swept in (False, True))
+        return [Run(self.header, cells) for cells in both if cells]
 
     def describe(self) -> str:
         header = self.header

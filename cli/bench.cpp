@@ -1,68 +1,83 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <fstream>
-#include <stdexcept>
-#include <utility>
+#include <set>
 
 #include "cli/commands.hpp"
-#include "cli/harness.hpp"
-#include "cli/json.hpp"
-#include "cli/summary.hpp"
-#include "cli/sweep.hpp"
 #include "cli/targets.hpp"
+#include "plan/inspect.hpp"
 
 namespace fuse8::cli {
 namespace {
 
-struct Cell {
-  const Case* test = nullptr;
-  Shape shape{};
-};
+// Launch choices to try in place of the library's own.
+using Setting = std::vector<std::pair<std::string, int>>;
 
-using Providers = std::vector<std::unique_ptr<Provider>>;
-
-std::vector<Shape> shapes_of(const Case& c, const BenchOptions& options, Device device) {
-  if (!options.shapes.empty()) return parse_shapes(options.shapes);
-  if (options.host) return parse_shapes({"512x256"});  // The fewest rows that make 32 tensors.
-  if (device.is_cuda() && group_of(c) == Group::Model) return model_shapes(c);
-  return device.is_cuda() ? parse_shapes({"all"}) : std::vector<Shape>{Shape{1024, 1024}, Shape{515, 1001}};
+// Every combination of the values in words like "knob=1,2,4". No words give one empty setting.
+std::vector<Setting> parse_sweeps(const std::vector<std::string>& words) {
+  std::vector<Setting> settings(1);
+  for (const std::string& word : words) {
+    const std::string name = word.substr(0, word.find('='));
+    const std::vector<int64_t> values =
+        parse_integers(word.substr(std::min(name.size() + 1, word.size())), ',');
+    if (const auto names = detail::knob_names(); std::ranges::count(names, name) == 0)
+      throw std::invalid_argument(
+          fmt::format("there is no knob '{}'; the knobs are {}", name, fmt::join(names, " ")));
+    if (values.empty() || !std::ranges::all_of(values, std::in_range<int, int64_t>) ||
+        std::ranges::count(settings[0], name, &Setting::value_type::first) > 0)
+      throw std::invalid_argument(
+          fmt::format("'{}' is no sweep: give KNOB=V1,V2,..., once for each knob", word));
+    for (const Setting& setting : std::exchange(settings, {})) {
+      for (const int64_t value : std::set(values.begin(), values.end()))
+        settings.emplace_back(setting).emplace_back(name, value);
+    }
+  }
+  return settings;
 }
 
-std::vector<Cell> cells_of(const BenchOptions& options, const Run& run) {
+std::vector<Cell> cells_of(const BenchOptions& options, Device device, Formats formats) {
+  const std::vector<const Case*> cases = select_cases(options.cases);
+  std::vector<std::string> shapes = options.shapes;
+  if (shapes.empty() && options.host) shapes = {"512x256"};  // The fewest rows that make 32 tensors.
+  if (shapes.empty() && !device.is_cuda()) shapes = {"1024x1024", "515x1001"};
+  if (shapes.empty() && options.widths.empty() && options.check) return checked_cells(cases, formats);
   std::vector<Cell> cells;
-  for (const Case* c : select_cases(options.cases.empty() ? std::vector<std::string>{"*"} : options.cases)) {
-    if (run.width_sweep) {
-      for (const std::int64_t width : parse_widths(options.widths)) {
-        cells.push_back({c, shape_of_width(*c, width, run.formats)});
-      }
-    } else {
-      for (const Shape shape : shapes_of(*c, options, run.machine.device)) cells.push_back({c, shape});
-    }
+  for (const Case* c : cases) {
+    for (const int64_t width : parse_widths(options.widths))
+      cells.push_back({c, shape_of_width(*c, width, formats), true});
+    if (!options.widths.empty()) continue;
+    for (const Shape shape : parse_shapes(shapes, *c)) cells.push_back({c, shape});
   }
   return cells;
 }
 
-Providers peers_of(const BenchOptions& options, const Machine& machine) {
-  Providers peers;
-  const auto add = [&](std::unique_ptr<Provider> peer) {
-    for (const auto& other : peers) {
-      if (other->name() == peer->name()) {
-        throw std::invalid_argument(
-            fmt::format("two peers are called {}: link one to another name", peer->name()));
-      }
-    }
-    peers.push_back(std::move(peer));
-  };
-  if (options.cudnn) add(make_native_provider(machine, Backend::Cudnn));
+std::vector<Provider> peers_of(const BenchOptions& options, const Machine& machine) {
+  std::vector<Provider> peers;
+  if (options.cudnn) peers.push_back(native_provider(machine, Backend::Cudnn));
   for (const std::string& library : options.peers) {
-    add(make_nvte_provider(machine, library, ""));
-    if (!options.preload.empty()) add(make_nvte_provider(machine, library, options.preload));
+    peers.push_back(nvte_provider(machine, library, ""));
+    if (!options.preload.empty()) peers.push_back(nvte_provider(machine, library, options.preload));
+  }
+  for (const Provider& peer : peers) {
+    if (std::ranges::count(peers, peer.name, &Provider::name) > 1)
+      throw std::invalid_argument(
+          fmt::format("two peers are called {}: link one to another name", peer.name));
   }
   return peers;
+}
+
+Result measure_with(const Setting& setting, Harness& harness, const Provider& own) {
+  for (const auto& [knob, value] : setting) detail::set_knob(knob, value);
+  Result result = harness.measure(own);
+  for (const auto& [knob, value] : setting) {
+    detail::set_knob(knob, -1);
+    result.setting += fmt::format("{}{}={}", result.setting.empty() ? "" : " ", knob, value);
+  }
+  // A sweep may ask for the impossible. The library's own choices must always work.
+  if (!result.passed() && setting.empty()) result.status = Status::Failed;
+  return result;
 }
 
 // An empty text clears the line.
@@ -70,97 +85,54 @@ void show_progress(const std::string& text) {
   if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K{}", text);
 }
 
-void measure_cells(Run& run, Harness& harness, const std::vector<Cell>& cells, Provider& own,
-                   const std::vector<Setting>& settings, const Providers& peers) {
-  std::size_t started = 0;
-  for (const Cell& cell : cells) {
-    const std::string name = fmt::format("{} {}", cell.test->name, name_of(cell.shape));
-    show_progress(fmt::format("[{}/{}] {}", ++started, cells.size(), name));
-    try {
-      harness.load(*cell.test, cell.shape);
-      for (const Setting& setting : settings) {
-        set_knobs(setting);
-        Result& result = run.results.emplace_back(harness.measure(own));
-        restore_knobs(setting);
-        result.setting = name_of(setting);
-        // A sweep may ask for the impossible. The library's own choices must always work.
-        if (!result.passed() && setting.empty()) result.status = Status::Failed;
-      }
-      for (const auto& peer : peers) {
-        if (group_of(*cell.test) != Group::Model && peer->competes_in(*cell.test))
-          run.results.emplace_back(harness.measure(*peer)).peer = true;
-      }
-    } catch (const std::exception& error) {
-      throw std::runtime_error(fmt::format("stopped at {}: {}", name, error.what()));
-    }
-  }
-}
-
-// Appending nothing shows whether a path can be written, and keeps what it holds.
-void write_file(const std::string& path, const std::string& text, std::ios::openmode mode) {
-  std::ofstream file(path, mode);
-  file << text << std::flush;
-  if (!file) throw std::runtime_error(fmt::format("cannot write {}", path));
-}
-
-std::vector<Table> tables_of(const Run& run, const BenchOptions& options) {
-  if (options.host) return {host_table(run)};
-  if (run.width_sweep) return {width_table(run)};
-  if (options.latency) return {cell_table(run, true)};
-  return {cell_table(run, false), mean_table(run)};
-}
-
-void report(const Run& run, const BenchOptions& options) {
-  std::string text = describe(run) + '\n';
-  std::string markdown = text;
-  for (const Table& table : tables_of(run, options)) {
-    text += fmt::format("\n{}", as_text(table));
-    markdown += fmt::format("\n{}", as_markdown(table));
-  }
-  fmt::print("{}", text);
-  std::fflush(stdout);
-  if (!options.json.empty()) write_file(options.json, as_json(run), std::ios::trunc);
-  if (!options.markdown.empty()) write_file(options.markdown, markdown, std::ios::trunc);
-}
-
-bool meets_targets(const Run& run) {
-  const Verdict verdict = check_targets(run);
-  if (verdict.targets == 0) throw std::runtime_error("--check: none of these cases and shapes has a target");
-  fmt::print("\nmissed {} of {} targets\n", verdict.misses.size(), verdict.targets);
-  for (const std::string& miss : verdict.misses) fmt::print("  {}\n", miss);
-  return verdict.misses.empty();
+void write_file(const std::string& path, const std::string& text, std::ios::openmode mode = std::ios::trunc) {
+  if (!path.empty() && !(std::ofstream(path, mode) << text << std::flush))
+    throw std::runtime_error(fmt::format("cannot write {}", path));
 }
 
 }  // namespace
 
 int run_bench(const BenchOptions& options) {
   const std::unique_ptr<Machine> machine = open_machine(options.device);
-  Run run{.machine = machine->info(),
-          .formats = {parse_dtype(options.input), parse_dtype(options.output)},
-          .width_sweep = !options.widths.empty()};
-  const std::vector<Cell> cells = cells_of(options, run);
+  const Formats formats{parse_dtype(options.input), parse_dtype(options.output)};
+  const std::vector<Cell> cells = cells_of(options, machine->device, formats);
   const std::vector<Setting> settings = parse_sweeps(options.sweeps);
-  const std::unique_ptr<Provider> own = make_native_provider(*machine, Backend::Automatic);
-  const Providers peers = peers_of(options, *machine);
-  for (const std::string* path : {&options.json, &options.markdown}) {
-    if (!path->empty()) write_file(*path, "", std::ios::app);
-  }
+  const Provider own = native_provider(*machine, Backend::Automatic);
+  const std::vector<Provider> peers = peers_of(options, *machine);
+  // Appending nothing shows whether a path can be written, and keeps what it holds.
+  for (const std::string& path : {options.json, options.markdown}) write_file(path, "", std::ios::app);
 
-  Harness harness(*machine, run.formats, options.host ? Timing::Host : Timing::Device);
-  // What was measured before a device fault is still worth reporting.
-  std::string fault;
-  try {
-    measure_cells(run, harness, cells, *own, settings, peers);
-  } catch (const std::runtime_error& error) {
-    fault = error.what();
+  Harness harness(*machine, formats, options.host);
+  Results results;
+  std::string fault;  // What was measured before one is still worth reporting.
+  for (std::size_t k = 0; k < cells.size() && fault.empty(); ++k) {
+    const Case& c = *cells[k].test;
+    show_progress(fmt::format("[{}/{}] {} {}", k + 1, cells.size(), c.name, name_of(cells[k].shape)));
+    try {
+      harness.load(cells[k]);
+      for (const Setting& setting : settings) results.push_back(measure_with(setting, harness, own));
+      for (const Provider& peer : peers) {
+        if (c.group != "model" && (c.is_norm() || !peer.norms_only)) results.push_back(harness.measure(peer));
+      }
+    } catch (const std::exception& error) {
+      fault = fmt::format("stopped at {} {}: {}", c.name, name_of(cells[k].shape), error.what());
+    }
   }
   show_progress("");
+  if (results.empty()) throw std::runtime_error(fault);
 
-  if (!run.results.empty()) report(run, options);
-  const bool correct = print_failures(run) == 0;
+  std::string text = describe(*machine, formats) + '\n', markdown = text;
+  for (const Table& table : tables_of(results, options.latency, options.host)) {
+    text += '\n' + as_text(table);
+    markdown += '\n' + as_markdown(table);
+  }
+  fmt::print("{}", text);
+  std::fflush(stdout);
+  write_file(options.json, as_json(*machine, formats, results));
+  write_file(options.markdown, markdown);
+  const bool correct = !print_failures(results);
   if (!fault.empty()) throw std::runtime_error(fault);
-  const bool fast = !options.check || meets_targets(run);
-  return correct && fast ? EXIT_SUCCESS : EXIT_FAILURE;
+  return (!options.check || meets_targets(results, formats)) && correct ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 }  // namespace fuse8::cli

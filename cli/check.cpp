@@ -1,22 +1,15 @@
-#include "cli/check.hpp"
-
+// Compares a sample of a call's outputs with FP64.
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <limits>
-#include <string_view>
-#include <vector>
 
 #include "cli/expected.hpp"
 #include "support/reference.hpp"
 
 namespace fuse8::cli {
 namespace {
-
-using std::int64_t;
 
 // FP32 arithmetic with fast exponentials, relative to an `Expected`'s size. It moves an FP8 result by one
 // code only very near a rounding boundary.
@@ -34,29 +27,23 @@ struct Interval {
   double high = 0;
 };
 
-// Whether `got` is the rounding of something within `slack` of `want`. NaN never is.
-bool rounds_to(double got, DType dtype, double want, double slack) {
-  if (is_fp8(dtype)) want = std::clamp(want, -reference::largest(dtype), reference::largest(dtype));
-  return std::fabs(got - want) <= slack + reference::spacing(dtype, std::fabs(want) + slack) / 2;
-}
-
 [[noreturn]] void mismatch(std::string_view what, int64_t i, int64_t j, double got, double want) {
   throw Mismatch(fmt::format("{} at ({}, {}) is {:.7g}, not {:.7g}", what, i, j, got, want));
 }
 
-float read_float(const void* pointer, Device device) {
-  float value = 0;
-  support::copy_bytes(&value, pointer, sizeof value, device);
-  return value;
+// `got` must be the rounding of something within `slack` of `want`. NaN never is.
+void expect(std::string_view what, int64_t i, int64_t j, double got, DType dtype, double want, double slack) {
+  if (is_fp8(dtype)) want = std::clamp(want, -reference::largest(dtype), reference::largest(dtype));
+  if (std::fabs(got - want) <= slack + reference::spacing(dtype, std::fabs(want) + slack) / 2) return;
+  mismatch(what, i, j, got, want);
 }
 
 void set_last_element(const View& view, double value) {
   if (!view.present()) return;
   std::array<std::byte, sizeof(float)> code{};
   reference::store(code.data(), view.dtype, 0, value);
-  const int64_t last = (view.rows - 1) * view.row_stride + view.cols - 1;
-  support::copy_bytes(static_cast<std::byte*>(view.data) + last * size_of(view.dtype), code.data(),
-                      static_cast<std::size_t>(size_of(view.dtype)), view.device);
+  support::copy_bytes(view.columns((view.rows - 1) * view.row_stride + view.cols - 1, 0).data, code.data(),
+                      size_of(view.dtype), view.device);
 }
 
 // One direction of an output, with its inverse scales on the host.
@@ -84,12 +71,9 @@ class Stored {
 
   [[nodiscard]] double scale_inv(int64_t i, int64_t j) const {
     if (bytes_.empty()) return 1;
-    const auto offset = static_cast<std::size_t>(
-        reference::scale_offset(out_.scaling, direction_, out_.swizzled, scales_, i, j));
-    if (is_mx()) return reference::e8m0_value(bytes_[offset]);
-    float value = 0;
-    std::memcpy(&value, &bytes_[offset * sizeof value], sizeof value);
-    return static_cast<double>(value);
+    const int64_t offset = reference::scale_offset(out_.scaling, direction_, out_.swizzled, scales_, i, j);
+    return is_mx() ? reference::e8m0_value(bytes_[offset])
+                   : reference::load(bytes_.data(), DType::F32, offset);
   }
 
   // The inverse scale that the recipe derives from this amax.
@@ -115,20 +99,23 @@ class Stored {
 
 class Checker {
  public:
-  Checker(Machine& machine, const Case& c, const Operands& o, Leeway leeway)
-      : machine_(machine), case_(c), o_(o), shape_(shape_of(o.out)), leeway_(leeway) {
+  Checker(const Case& c, const Operands& o, Leeway leeway) : case_(c), o_(o), leeway_(leeway) {
     if (o.out.rowwise.present()) stored_.emplace_back(o.out, Direction::Rowwise);
     if (o.out.columnwise.present()) stored_.emplace_back(o.out, Direction::Columnwise);
+    const View& data = stored_.front().data;
+    shape_ = stored_.front().transposed() ? Shape{data.cols, data.rows} : Shape{data.rows, data.cols};
   }
 
-  void check(const std::vector<Patch>& patches) {
-    for (const View* sums : {&o_.dbias, &o_.dgamma}) check_written(*sums);
-    for (const Patch& patch : patches) {
-      if (case_.op == Op::NormBackward) {
-        check_norm_backward(patch);
-      } else {
-        check_patch(patch);
-      }
+  void check(Machine& machine, bool only_the_end) {
+    for (const View& sums : {o_.dbias, o_.dgamma}) {
+      // Outputs start as NaN, so this finds any column that was skipped.
+      const Grid<double> got = Sample{{0, 1, 0, sums.cols}, &machine}(sums);
+      if (std::ranges::any_of(got.cells, [](double sum) { return std::isnan(sum); }))
+        throw Mismatch("a column's sum is NaN or unwritten");
+    }
+    for (const Patch& patch : choose_patches(case_, shape_)) {
+      case_.op == Op::NormBackward ? check_norm_backward({patch, &machine}) : check_patch({patch, &machine});
+      if (only_the_end) break;
     }
     if (o_.out.amax != nullptr) check_tensor_scale();
   }
@@ -150,38 +137,51 @@ class Checker {
   }
 
   // Inputs of later steps come first, so that the message names the cause.
-  void check_patch(const Patch& patch) {
-    if (o_.sum.present()) check_residual_sum(patch);
-    if (case_.op == Op::NormForward && patch.cols == shape_.cols) check_statistics(patch.row);
-    const Grid<Expected> want = expected_values(machine_, case_, o_, patch);
+  void check_patch(const Sample& at) {
+    if (o_.sum.present()) {
+      const Grid<double> x = at(o_.x), residual = at(o_.add), got = at(o_.sum);
+      at.for_each([&](int64_t i, int64_t j) {
+        const double sum = x(i, j) + residual(i, j);
+        expect("the residual sum", i, j, got(i, j), o_.sum.dtype, sum, kScalingError * std::fabs(sum));
+      });
+    }
+    if (case_.op == Op::NormForward && at.cols == shape_.cols) {
+      const auto [mu, rsigma] = expected_statistics(at, case_, o_);
+      for (const auto& [what, view, want] : {std::tuple{"mu", o_.mu, mu}, {"rsigma", o_.rsigma, rsigma}})
+        expect(what, 0, at.row, at.per_row()(view).cells.front(), DType::F32, want.value,
+               kArithmeticError * want.size);
+    }
+    const Grid<Expected> want = expected_values(at, case_, o_);
     for (const Stored& stored : stored_) {
       if (case_.has_block_scales()) check_block_scales(stored, want);
-      check_data(stored, want);
+      check_data(at, stored, want);
     }
-    if (o_.out.amax != nullptr) widen(amax_, want, patch);
-    if (case_.dbias && patch.rows == shape_.rows) {
-      check_sums("dbias", o_.dbias, want, case_.op == Op::Transpose ? static_cast<double>(kScale) : 1.0);
-    }
+    if (o_.out.amax != nullptr) widen(amax_, want, at);
+    if (case_.dbias && at.rows == shape_.rows) check_sums("dbias", at, o_.dbias, want);
   }
 
-  void check_norm_backward(const Patch& patch) {
-    if (patch.cols == shape_.cols) check_data(stored_.front(), expected_values(machine_, case_, o_, patch));
-    if (patch.rows != shape_.rows) return;
-    check_sums("dgamma", o_.dgamma, expected_dgamma_terms(machine_, o_, patch), 1);
-    if (o_.dbias.present()) check_sums("dbeta", o_.dbias, exact_values(machine_, o_.grad, patch), 1);
+  void check_norm_backward(const Sample& at) {
+    if (at.cols == shape_.cols && at.rows == 1)
+      check_data(at, stored_.front(), expected_values(at, case_, o_));
+    if (at.rows != shape_.rows) return;
+    const Grid<Expected> y = standardized(at, o_);
+    const Grid<double> dz = at(o_.grad);
+    const auto term = [&](int64_t i, int64_t j) {
+      return Expected{y(i, j).value * dz(i, j), y(i, j).size * std::fabs(dz(i, j))};
+    };
+    check_sums("dgamma", at, o_.dgamma, tabulate(at, term));
+    if (o_.dbias.present())
+      check_sums("dbeta", at, o_.dbias,
+                 tabulate(at, [&](int64_t i, int64_t j) { return Expected{dz(i, j)}; }));
   }
 
-  void check_data(const Stored& stored, const Grid<Expected>& want) {
+  void check_data(const Sample& at, const Stored& stored, const Grid<Expected>& want) const {
     const bool transposed = stored.transposed();
-    const Grid<double> got = fetch(machine_, stored.data, transposed ? want.patch.transposed() : want.patch);
-    want.patch.for_each([&](int64_t i, int64_t j) {
-      const double scale = 1 / stored.scale_inv(i, j);
-      const double target = want(i, j).value * scale;
-      const double value = transposed ? got(j, i) : got(i, j);
-      if (!rounds_to(value, stored.data.dtype, target,
-                     slack(want(i, j)) * scale + kScalingError * std::fabs(target))) {
-        mismatch(stored.rowwise ? "rowwise data" : "columnwise data", i, j, value, target);
-      }
+    const Grid<double> got = (transposed ? at.moved({at.col, at.cols, at.row, at.rows}) : at)(stored.data);
+    at.for_each([&](int64_t i, int64_t j) {
+      const double scale = 1 / stored.scale_inv(i, j), target = want(i, j).value * scale;
+      expect(stored.rowwise ? "rowwise data" : "columnwise data", i, j, transposed ? got(j, i) : got(i, j),
+             stored.data.dtype, target, slack(want(i, j)) * scale + kScalingError * std::fabs(target));
     });
   }
 
@@ -215,7 +215,9 @@ class Checker {
   }
 
   void check_tensor_scale() const {
-    const auto amax = static_cast<double>(read_float(o_.out.amax, o_.x.device));
+    float found = 0;
+    support::copy_bytes(&found, o_.out.amax, sizeof found, o_.x.device);
+    const auto amax = static_cast<double>(found);
     const double highest = std::max(amax_.high, kOrdinaryLimit);
     if (std::isnan(amax) || amax < amax_.low || amax > highest) {
       throw Mismatch(fmt::format("amax is {:.7g}, not within [{:.7g}, {:.7g}]", amax, amax_.low, highest));
@@ -223,63 +225,25 @@ class Checker {
     const Stored& stored = stored_.front();
     const double want = case_.scaling == Scaling::Current ? stored.scale_inv_for(amax, false)
                                                           : 1 / static_cast<double>(kScale);
-    if (!rounds_to(stored.scale_inv(0, 0), DType::F32, want, kScalingError * want)) {
-      mismatch("scale_inv", 0, 0, stored.scale_inv(0, 0), want);
-    }
-  }
-
-  void check_residual_sum(const Patch& patch) {
-    const Grid<Expected> want = expected_residual_sum(machine_, o_, patch);
-    const Grid<double> got = fetch(machine_, o_.sum, patch);
-    patch.for_each([&](int64_t i, int64_t j) {
-      const double target = want(i, j).value;
-      if (!rounds_to(got(i, j), o_.sum.dtype, target, kScalingError * std::fabs(target))) {
-        mismatch("the residual sum", i, j, got(i, j), target);
-      }
-    });
-  }
-
-  void check_statistic(std::string_view what, const View& vector, int64_t row, const Expected& want) {
-    const double got = fetch(machine_, vector, {0, 1, row, 1}).cells.front();
-    if (!rounds_to(got, vector.dtype, want.value, kArithmeticError * want.size)) {
-      mismatch(what, 0, row, got, want.value);
-    }
-  }
-
-  void check_statistics(int64_t row) {
-    const RowStatistics want = expected_statistics(machine_, case_, o_, row);
-    if (o_.mu.present()) check_statistic("mu", o_.mu, row, want.mu);
-    check_statistic("rsigma", o_.rsigma, row, want.rsigma);
+    expect("scale_inv", 0, 0, stored.scale_inv(0, 0), DType::F32, want, kScalingError * want);
   }
 
   // The terms have random signs, so their errors add in quadrature. A worst-case bound would hide a lost row.
-  void check_sums(std::string_view what, const View& sums, const Grid<Expected>& terms, double factor) {
-    const Patch& patch = terms.patch;
-    const Grid<double> got = fetch(machine_, sums, patch.per_column());
-    for (int64_t j = patch.col; j < patch.col + patch.cols; ++j) {
-      double sum = 0;
-      double squares = 0;
-      for (int64_t i = 0; i < patch.rows; ++i) {
-        const double size = std::max(terms(i, j).size, std::fabs(terms(i, j).value));
+  void check_sums(std::string_view what, const Sample& at, const View& sums,
+                  const Grid<Expected>& terms) const {
+    const double factor = case_.op == Op::Transpose ? static_cast<double>(kScale) : 1.0;
+    const Grid<double> got = at.per_column()(sums);
+    for (int64_t j = at.col; j < at.col + at.cols; ++j) {
+      double sum = 0, squares = 0;
+      for (int64_t i = 0; i < at.rows; ++i) {
         sum += terms(i, j).value;
-        squares += size * size;
+        squares += std::pow(std::max(terms(i, j).size, std::fabs(terms(i, j).value)), 2);
       }
-      const double error = 2 * kArithmeticError * std::sqrt(squares) * factor;
-      if (!rounds_to(got(0, j), sums.dtype, sum * factor, error))
-        mismatch(what, 0, j, got(0, j), sum * factor);
+      expect(what, 0, j, got(0, j), sums.dtype, sum * factor,
+             2 * kArithmeticError * std::sqrt(squares) * factor);
     }
   }
 
-  // Outputs start as NaN, so this finds any column that was skipped.
-  void check_written(const View& sums) {
-    if (!sums.present()) return;
-    const Grid<double> got = fetch(machine_, sums, {0, 1, 0, sums.cols});
-    for (int64_t j = 0; j < sums.cols; ++j) {
-      if (std::isnan(got(0, j))) throw Mismatch(fmt::format("the sum of column {} is NaN or unwritten", j));
-    }
-  }
-
-  Machine& machine_;
   const Case& case_;
   const Operands& o_;
   Shape shape_;
@@ -301,16 +265,10 @@ void plant_outliers(const Case& c, const BufferSet& set) {
 }
 
 void check_outputs(Machine& machine, const Case& c, const BufferSet& set, Leeway leeway) {
-  // MXFP8 rounds computed values to the input's dtype first.
-  // So does a norm that adds in a second kernel.
+  // MXFP8 rounds computed values to the input's dtype first, and so does a norm that adds in a second kernel.
   if (c.scaling == Scaling::MXFP8 || c.op == Op::NormThenAdd) leeway.rounds_twice = true;
-  for (const Operands& o : set.tensors) {
-    const Shape shape = shape_of(o.out);
-    // Many tensors share one budget.
-    const bool last = &o == &set.tensors.back();
-    Checker(machine, c, o, leeway)
-        .check(last ? choose_patches(c, shape) : std::vector<Patch>{last_tile(c, shape)});
-  }
+  // Many tensors share one budget.
+  for (const Operands& o : set.tensors) Checker(c, o, leeway).check(machine, &o != &set.tensors.back());
 }
 
 }  // namespace fuse8::cli

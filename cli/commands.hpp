@@ -8,9 +8,9 @@ namespace fuse8::cli {
 
 // As typed; `fuse8 bench --help` explains them.
 struct BenchOptions {
-  std::vector<std::string> cases;
+  std::vector<std::string> cases{"*"};
   std::vector<std::string> shapes;
-  std::string widths;
+  std::vector<std::string> widths;
   std::string input = "bf16";
   std::string output = "e4m3";
   std::string device = "auto";

@@ -1,22 +1,16 @@
-// The kernels between the matrix products of one LayerNorm-MLP layer, forward and backward.
+// The kernels between the GEMMs of one LayerNorm-MLP layer, forward and backward.
 #include <fmt/core.h>
 
-#include <array>
-#include <cstdio>
-#include <cstdlib>
-#include <string_view>
-
 #include "cli/commands.hpp"
-#include "cli/harness.hpp"
-#include "cli/summary.hpp"
+#include "cli/report.hpp"
 
 namespace fuse8::cli {
 namespace {
 
 struct Layer {
-  std::int64_t tokens;
-  std::int64_t hidden;
-  std::int64_t inner;
+  int64_t tokens;
+  int64_t hidden;
+  int64_t inner;
 };
 
 constexpr Layer kLlama8B{.tokens = 8192, .hidden = 4096, .inner = 14336};
@@ -56,27 +50,26 @@ Row row_of(std::string_view title, const std::string& shape, const Result& resul
 
 int run_demo(const std::string& device) {
   const std::unique_ptr<Machine> machine = open_machine(device);
-  Run run{.machine = machine->info()};
-  const Layer layer = run.machine.device.is_cuda() ? kLlama8B : kSmall;
-  fmt::print("A LayerNorm-MLP layer without its matrix products: {} tokens, {} -> {}\n{}\n\n", layer.tokens,
-             layer.hidden, layer.inner, describe(run));
+  const Layer layer = machine->device.is_cuda() ? kLlama8B : kSmall;
+  fmt::print("A LayerNorm-MLP layer without its GEMMs: {} tokens, {} -> {}\n{}\n\n", layer.tokens,
+             layer.hidden, layer.inner, describe(*machine, {}));
   std::fflush(stdout);
 
-  const std::unique_ptr<Provider> provider = make_native_provider(*machine, Backend::Automatic);
-  Harness harness(*machine, run.formats, Timing::Device);
-  Table table;
-  table.header = {"step", "shape", "check", "time (us)", "GB/s", "score"};
+  const Provider provider = native_provider(*machine, Backend::Automatic);
+  Harness harness(*machine, {}, false);
+  Table table{{"step", "shape", "check", "time (us)", "GB/s", "score"}};
+  Results results;
   Result total;
   for (const Step& step : steps_of(layer)) {
-    harness.load(*select_cases({std::string(step.test)}).front(), step.shape);
-    Result& result = run.results.emplace_back(harness.measure(*provider));
+    harness.load({select_cases({std::string(step.test)}).front(), step.shape});
+    Result& result = results.emplace_back(harness.measure(provider));
     if (!result.passed()) result.status = total.status = Status::Failed;
-    table.rows.push_back(row_of(step.title, name_of(step.shape), result));
+    table.push_back(row_of(step.title, name_of(step.shape), result));
     total.bytes += result.bytes;
     total.seconds += result.seconds;
     total.copy_seconds += result.copy_seconds;
   }
-  table.rows.push_back(row_of("total", "", total));
+  table.push_back(row_of("total", "", total));
 
   fmt::print("{}\n", as_text(table));
   fmt::print(
@@ -84,7 +77,7 @@ int run_demo(const std::string& device) {
       "check: sampled rows and columns against FP64.\n"
       "score: the time of a plain copy of the same bytes, over the step's. 1.00 is the practical limit.\n");
   std::fflush(stdout);
-  return print_failures(run) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+  return print_failures(results) ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 }  // namespace fuse8::cli

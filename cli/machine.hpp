@@ -2,14 +2,11 @@
 #pragma once
 
 #include <chrono>
-#include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "fuse8/view.hpp"
 #include "support/buffer.hpp"
 
 namespace fuse8::cli {
@@ -17,30 +14,15 @@ namespace fuse8::cli {
 using Work = std::function<void()>;
 
 struct Method {
-  std::size_t rotation_bytes = 0;  // The buffer sets together exceed this, so that caches start cold.
-  std::size_t calls = 0;           // About this many make one replay.
-  std::size_t replays = 0;
-};
-
-struct MachineInfo {
-  Device device{};
-  std::string name{};
-  int processors = 0;    // SMs or threads.
-  int cuda_runtime = 0;  // As CUDA numbers its versions; 0 on the CPU.
-  int cuda_driver = 0;
-  void* stream = nullptr;  // Where all work goes.
-  Method method{};
-  int copy_variants = 0;
+  std::size_t rotation_bytes;  // The buffer sets together exceed this, so that caches start cold.
+  std::size_t calls;           // About this many make one replay.
+  std::size_t replays;
+  int copy_variants;
 };
 
 class Machine {
  public:
-  Machine() = default;
-  Machine(const Machine&) = delete;
-  Machine& operator=(const Machine&) = delete;
   virtual ~Machine() = default;
-
-  [[nodiscard]] const MachineInfo& info() const { return info_; }
 
   // Fills a dense matrix with standard normal values, all below 6 in magnitude.
   virtual void fill_normal(const View& view, std::uint32_t seed) = 0;
@@ -54,15 +36,18 @@ class Machine {
   virtual std::size_t count_launches(const Work& work) = 0;
   virtual void launch_empty_kernel() = 0;
 
- protected:
-  MachineInfo info_;
+  Device device{};
+  std::string name = "CPU";
+  int processors = 0;    // SMs or threads.
+  int cuda_runtime = 0;  // As CUDA numbers its versions.
+  int cuda_driver = 0;
+  void* stream = nullptr;  // Where all work goes.
+  Method method{};
 };
-
-std::unique_ptr<Machine> make_cpu_machine(int threads);
-std::unique_ptr<Machine> make_cuda_machine(int index);  // In builds with CUDA only.
 
 // "auto", "cpu", "cuda" or "cuda:N".
 std::unique_ptr<Machine> open_machine(const std::string& name);
+std::unique_ptr<Machine> make_cuda_machine(int index);  // In builds with CUDA only.
 
 // Memory that only grows, since allocating for each measurement would take longer than measuring.
 class Pool {

@@ -1,13 +1,9 @@
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
 #include <cuda_runtime.h>
 
 #include <exception>
-#include <memory>
-#include <stdexcept>
 
 #include "cli/machine.hpp"
+#include "numerics/formats.hpp"
 
 namespace fuse8::cli {
 namespace {
@@ -15,10 +11,6 @@ namespace {
 using support::check_cuda;
 
 constexpr unsigned kThreads = 256;
-
-unsigned blocks_for(std::size_t items, std::size_t per_block) {
-  return static_cast<unsigned>((items + per_block - 1) / per_block);
-}
 
 __device__ std::size_t thread_index() { return std::size_t{blockIdx.x} * kThreads + threadIdx.x; }
 
@@ -34,10 +26,15 @@ __device__ float normal_value(std::uint64_t key) {
   return sqrtf(fmaxf(-2.0F * __logf(radius), 0.0F)) * __cosf(6.2831853F * (turn - 0.5F));
 }
 
-template <class T>
-__global__ void fill_kernel(T* data, std::size_t count, std::uint64_t first_key) {
+__global__ void fill_kernel(void* data, DType dtype, int size, std::size_t count, std::uint64_t first_key) {
   const std::size_t k = thread_index();
-  if (k < count) data[k] = T(normal_value(first_key + k));
+  if (k >= count) return;
+  const float value = normal_value(first_key + k);
+  const std::uint32_t code = dtype == DType::BF16 ? numerics::encode_bf16(value)
+                                                  : numerics::encode(numerics::minifloat(dtype), value);
+  if (size == 4) static_cast<float*>(data)[k] = value;
+  if (size == 2) static_cast<std::uint16_t*>(data)[k] = code;
+  if (size == 1) static_cast<std::uint8_t*>(data)[k] = code;
 }
 
 __global__ void gather_kernel(std::byte* to, const std::byte* from, std::size_t width, std::size_t pitch,
@@ -73,41 +70,21 @@ class CudaMachine final : public Machine {
     check_cuda(cudaSetDevice(index), "cudaSetDevice");
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
-    check_cuda(cudaRuntimeGetVersion(&info_.cuda_runtime), "cudaRuntimeGetVersion");
-    check_cuda(cudaDriverGetVersion(&info_.cuda_driver), "cudaDriverGetVersion");
-    cudaStream_t stream = nullptr;
-    check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
-    stream_.reset(stream);
-
-    info_.device = Device::cuda(index);
-    info_.name = properties.name;
-    info_.processors = properties.multiProcessorCount;
-    info_.stream = stream;
-    info_.method = Method{400'000'000, 12, 11};
-    info_.copy_variants = 3;
-
-    while (events_.size() <= info_.method.replays) {
-      cudaEvent_t event = nullptr;
-      check_cuda(cudaEventCreate(&event), "cudaEventCreate");
-      events_.emplace_back(event, cudaEventDestroy);
-    }
+    check_cuda(cudaRuntimeGetVersion(&cuda_runtime), "cudaRuntimeGetVersion");
+    check_cuda(cudaDriverGetVersion(&cuda_driver), "cudaDriverGetVersion");
+    check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+    device = Device::cuda(index);
+    name = properties.name;
+    processors = properties.multiProcessorCount;
+    stream = stream_;
+    method = {.rotation_bytes = 400'000'000, .calls = 12, .replays = 11, .copy_variants = 3};
+    events_.resize(method.replays + 1);
+    for (cudaEvent_t& event : events_) check_cuda(cudaEventCreate(&event), "cudaEventCreate");
   }
 
   void fill_normal(const View& view, std::uint32_t seed) override {
-    switch (view.dtype) {
-      case DType::F32:
-        return fill<float>(view, seed);
-      case DType::F16:
-        return fill<__half>(view, seed);
-      case DType::BF16:
-        return fill<__nv_bfloat16>(view, seed);
-      case DType::E4M3:
-        return fill<__nv_fp8_e4m3>(view, seed);
-      case DType::E5M2:
-        return fill<__nv_fp8_e5m2>(view, seed);
-      default:
-        throw std::invalid_argument("random values need a floating-point dtype");
-    }
+    const auto count = static_cast<std::size_t>(view.rows * view.cols);
+    launch(fill_kernel, count, view.data, view.dtype, size_of(view.dtype), count, std::uint64_t{seed} << 42);
   }
 
   // A 2D copy of one tall column would be far slower than packing it first.
@@ -116,24 +93,19 @@ class CudaMachine final : public Machine {
     const auto pitch = static_cast<std::size_t>(view.row_stride * size_of(view.dtype));
     const std::size_t bytes = width * static_cast<std::size_t>(view.rows);
     std::byte* packed = staging_.reserve(bytes);
-    gather_kernel<<<blocks_for(bytes, kThreads), kThreads, 0, stream_.get()>>>(
-        packed, static_cast<const std::byte*>(view.data), width, pitch, bytes);
-    check_cuda(cudaGetLastError(), "gathering a sample");
-    check_cuda(cudaMemcpyAsync(host, packed, bytes, cudaMemcpyDeviceToHost, stream_.get()),
-               "cudaMemcpyAsync");
-    check_cuda(cudaStreamSynchronize(stream_.get()), "cudaStreamSynchronize");
+    launch(gather_kernel, bytes, packed, static_cast<const std::byte*>(view.data), width, pitch, bytes);
+    check_cuda(cudaMemcpyAsync(host, packed, bytes, cudaMemcpyDeviceToHost, stream_), "cudaMemcpyAsync");
+    check_cuda(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
   }
 
   // The best number of loads per thread depends on the size and on the card.
   void copy(int variant, void* to, const void* from, std::size_t bytes) override {
-    if (variant == 0) {
-      check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()),
-                 "cudaMemcpyAsync");
-    } else if (variant == 1) {
-      launch_copy<1>(to, from, bytes);
-    } else {
-      launch_copy<4>(to, from, bytes);
-    }
+    if (variant == 0)
+      return check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_),
+                        "cudaMemcpyAsync");
+    const std::size_t count = bytes / sizeof(uint4);
+    launch(variant == 1 ? copy_kernel<1> : copy_kernel<4>, variant == 1 ? count : (count + 3) / 4,
+           static_cast<uint4*>(to), static_cast<const uint4*>(from), count);
   }
 
   std::vector<double> replay(const Work& work) override {
@@ -142,15 +114,15 @@ class CudaMachine final : public Machine {
     check_cuda(cudaGraphInstantiateWithFlags(&instance, graph.get(), 0), "cudaGraphInstantiateWithFlags");
     const Owned<CUgraphExec_st> owner(instance, cudaGraphExecDestroy);
     // Nothing waits in between, so the card never idles while the host launches.
-    for (const Owned<CUevent_st>& event : events_) {
-      check_cuda(cudaGraphLaunch(instance, stream_.get()), "cudaGraphLaunch");
-      check_cuda(cudaEventRecord(event.get(), stream_.get()), "cudaEventRecord");
+    for (cudaEvent_t event : events_) {
+      check_cuda(cudaGraphLaunch(instance, stream_), "cudaGraphLaunch");
+      check_cuda(cudaEventRecord(event, stream_), "cudaEventRecord");
     }
-    check_cuda(cudaStreamSynchronize(stream_.get()), "replaying the graph");
-    std::vector<double> seconds(info_.method.replays);
+    check_cuda(cudaStreamSynchronize(stream_), "replaying the graph");
+    std::vector<double> seconds(method.replays);
     for (std::size_t k = 0; k < seconds.size(); ++k) {
       float ms = 0;
-      check_cuda(cudaEventElapsedTime(&ms, events_[k].get(), events_[k + 1].get()), "cudaEventElapsedTime");
+      check_cuda(cudaEventElapsedTime(&ms, events_[k], events_[k + 1]), "cudaEventElapsedTime");
       seconds[k] = static_cast<double>(ms) * 1e-3;
     }
     return seconds;
@@ -162,29 +134,18 @@ class CudaMachine final : public Machine {
     return nodes;
   }
 
-  void launch_empty_kernel() override { empty_kernel<<<1, 32, 0, stream_.get()>>>(); }
+  void launch_empty_kernel() override { empty_kernel<<<1, 32, 0, stream_>>>(); }
 
  private:
-  template <class T>
-  void fill(const View& view, std::uint32_t seed) {
-    const auto count = static_cast<std::size_t>(view.rows * view.cols);
-    const std::uint64_t first_key = static_cast<std::uint64_t>(seed) << 42;
-    fill_kernel<T><<<blocks_for(count, kThreads), kThreads, 0, stream_.get()>>>(static_cast<T*>(view.data),
-                                                                                count, first_key);
-    check_cuda(cudaGetLastError(), "filling an input");
-  }
-
-  template <unsigned kLoads>
-  void launch_copy(void* to, const void* from, std::size_t bytes) {
-    const std::size_t count = bytes / sizeof(uint4);
-    copy_kernel<kLoads><<<blocks_for(count, kThreads * kLoads), kThreads, 0, stream_.get()>>>(
-        static_cast<uint4*>(to), static_cast<const uint4*>(from), count);
-    check_cuda(cudaGetLastError(), "launching the copy kernel");
+  template <class Kernel, class... Args>
+  void launch(Kernel kernel, std::size_t threads, Args... args) {
+    kernel<<<static_cast<unsigned>((threads + kThreads - 1) / kThreads), kThreads, 0, stream_>>>(args...);
+    check_cuda(cudaGetLastError(), "launching one of the benchmark's kernels");
   }
 
   // Relaxed, since a peer may make calls that the stricter modes forbid.
   Owned<CUgraph_st> capture(const Work& work) {
-    check_cuda(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "cudaStreamBeginCapture");
+    check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "cudaStreamBeginCapture");
     std::exception_ptr failure;
     try {
       work();
@@ -192,7 +153,7 @@ class CudaMachine final : public Machine {
       failure = std::current_exception();
     }
     cudaGraph_t graph = nullptr;
-    const cudaError_t status = cudaStreamEndCapture(stream_.get(), &graph);
+    const cudaError_t status = cudaStreamEndCapture(stream_, &graph);
     Owned<CUgraph_st> owner(graph, cudaGraphDestroy);
     cudaGetLastError();  // A failed capture must not be blamed on the next launch.
     if (failure) std::rethrow_exception(failure);
@@ -201,8 +162,8 @@ class CudaMachine final : public Machine {
   }
 
   Pool staging_;
-  Owned<CUstream_st> stream_{nullptr, cudaStreamDestroy};
-  std::vector<Owned<CUevent_st>> events_;
+  cudaStream_t stream_ = nullptr;  // These last as long as the program.
+  std::vector<cudaEvent_t> events_;
 };
 
 }  // namespace

@@ -14,16 +14,20 @@ void add_device_option(CLI::App& command, std::string& device) {
 
 void add_bench_options(CLI::App& bench, fuse8::cli::BenchOptions& options) {
   add_device_option(bench, options.device);
-  bench.add_option("--cases", options.cases, "Names, globs, 'core' or 'recipe', with commas; all by default")
+  bench
+      .add_option("--cases", options.cases,
+                  "Names, globs, core, recipe, model or norms, with commas; all by default")
       ->delimiter(',');
   auto* shapes =
       bench
           .add_option("--shapes", options.shapes,
                       "ROWSxCOLS, 'regular' or 'all', with commas; small ones on the CPU by default")
           ->delimiter(',');
-  auto* widths =
-      bench.add_option("--widths", options.widths, "FIRST:LAST:STEP, each width with rows for about 200 MB")
-          ->excludes(shapes);
+  auto* widths = bench
+                     .add_option("--widths", options.widths,
+                                 "FIRST:LAST:STEP or 'all', with commas; each has about 200 MB")
+                     ->delimiter(',')
+                     ->excludes(shapes);
   bench.add_option("--input", options.input, "The input dtype; bf16 by default")
       ->check(CLI::IsMember({"bf16", "f16", "f32"}));
   bench.add_option("--output", options.output, "The FP8 format; e4m3 by default")
@@ -43,7 +47,8 @@ void add_bench_options(CLI::App& bench, fuse8::cli::BenchOptions& options) {
   auto* host = bench.add_flag("--host", options.host, "Measure the host time of a call, and the first call")
                    ->excludes(widths)
                    ->excludes(latency);
-  bench.add_flag("--check", options.check, "Fail if a score misses its target, which is set for an H100")
+  bench
+      .add_flag("--check", options.check, "Add the norms' widths, and fail if a score misses its H100 target")
       ->excludes(sweep)
       ->excludes(host);
   bench.add_option("--json", options.json, "Write every result to this file");

@@ -7,22 +7,20 @@
 namespace fuse8::cli {
 namespace {
 
-constexpr std::size_t kAlignment = 256;
-
 std::size_t bytes_of(const View& view) {
   return static_cast<std::size_t>(view.rows * view.cols * size_of(view.dtype));
 }
 
 // Uneven shares, as experts get. Too few rows make fewer tensors.
-std::vector<std::int64_t> split_rows(std::int64_t rows) {
-  constexpr std::int64_t kTensors = 32;
-  const auto weight = [](std::int64_t k) { return 1 + 7 * k % 13; };
-  std::int64_t total = 0;
-  for (std::int64_t k = 0; k < kTensors; ++k) total += weight(k);
+std::vector<int64_t> split_rows(int64_t rows) {
+  constexpr int64_t kTensors = 32;
+  const auto weight = [](int64_t k) { return 1 + 7 * k % 13; };
+  int64_t total = 0;
+  for (int64_t k = 0; k < kTensors; ++k) total += weight(k);
 
-  std::vector<std::int64_t> shares;
-  for (std::int64_t k = 0, left = rows; left > 0; ++k) {
-    const std::int64_t share = std::max<std::int64_t>(rows * weight(k) / total / 16 * 16, 16);
+  std::vector<int64_t> shares;
+  for (int64_t k = 0, left = rows; left > 0; ++k) {
+    const int64_t share = std::max<int64_t>(rows * weight(k) / total / 16 * 16, 16);
     shares.push_back(k == kTensors - 1 ? left : std::min(share, left));
     left -= shares.back();
   }
@@ -110,7 +108,7 @@ void carve_outputs(Carver& carver, const Case& c, Formats formats, Operands& o) 
 
 }  // namespace
 
-step::Rotate rotate_of(const Case& c, std::int64_t cols) {
+step::Rotate rotate_of(const Case& c, int64_t cols) {
   const auto size = static_cast<int>(std::gcd(cols, cols < 4096 ? 64 : 128));
   const auto count = static_cast<int>(cols / size);
   const int keys = count / 6, values = c.op == Op::QkNormBackward ? 0 : keys;
@@ -121,39 +119,21 @@ step::Rotate rotate_of(const Case& c, std::int64_t cols) {
           .epsilon = kEpsilon};
 }
 
-std::int64_t label_of(std::int64_t row, std::int64_t classes) { return row * 7919 % classes; }
-
-void* Carver::take(std::size_t bytes) {
-  const std::size_t mark = used_;
-  used_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
-  return since(mark).data;
-}
-
-View Carver::matrix(DType dtype, std::int64_t rows, std::int64_t cols) {
-  View view(nullptr, dtype, rows, cols, device_);
-  view.data = take(bytes_of(view));
-  return view;
-}
-
-Region Carver::since(std::size_t mark) const {
-  return {base_ == nullptr ? nullptr : base_ + mark, used_ - mark};
-}
-
 BufferSet carve_set(Carver& carver, const Case& c, Shape shape, Formats formats) {
   BufferSet set;
   auto* const scale = static_cast<float*>(carver.take(sizeof(float)));
-  const std::vector<std::int64_t> row_counts =
-      c.op == Op::CastMany ? split_rows(shape.rows) : std::vector<std::int64_t>{shape.rows};
-  for (const std::int64_t rows : row_counts) {
+  const std::vector<int64_t> row_counts =
+      c.op == Op::CastMany ? split_rows(shape.rows) : std::vector<int64_t>{shape.rows};
+  for (const int64_t rows : row_counts) {
     set.tensors.push_back(carve_inputs(carver, c, {rows, shape.cols}, formats));
     set.tensors.back().scale = scale;
   }
 
-  const std::size_t first_output = carver.used();
+  const std::size_t first_output = carver.used;
   for (Operands& o : set.tensors) carve_outputs(carver, c, formats, o);
   set.outputs = carver.since(first_output);
 
-  const std::size_t first_amax = carver.used();
+  const std::size_t first_amax = carver.used;
   if (quantizes(c) && !c.has_block_scales()) {
     for (Operands& o : set.tensors) o.out.amax = static_cast<float*>(carver.take(sizeof(float)));
   }
@@ -169,26 +149,19 @@ std::size_t least_bytes(const Case& c, Shape shape, Formats formats) {
     const std::size_t passes = c.scaling == Scaling::Current ? 2 : 1;
     bytes += passes * (bytes_of(o.x) + bytes_of(o.grad) + bytes_of(o.add));
     bytes += bytes_of(o.out.rowwise) + bytes_of(o.out.columnwise) + bytes_of(o.sum);
-    if (!c.has_block_scales()) continue;
-    const Shape values = shape_of(o.out);
-    for (const Direction direction : {Direction::Rowwise, Direction::Columnwise}) {
-      if (direction == Direction::Columnwise && !c.columnwise) continue;
-      bytes += static_cast<std::size_t>(scale_shape(c.scaling, direction, values.rows, values.cols).bytes);
+    for (const Scales& scales : {o.out.rowwise_scale_inv, o.out.columnwise_scale_inv}) {
+      if (c.has_block_scales())
+        bytes += scales.rows * scales.cols * (c.scaling == Scaling::MXFP8 ? 1 : sizeof(float));
     }
   }
   return bytes;
 }
 
 // Whole panels of rows, so that a width sweep does not also sweep the pitch of the transposed output.
-Shape shape_of_width(const Case& c, std::int64_t width, Formats formats) {
-  constexpr std::int64_t kPanel = 128;
+Shape shape_of_width(const Case& c, int64_t width, Formats formats) {
+  constexpr int64_t kPanel = 128;
   const auto panel_bytes = static_cast<double>(least_bytes(c, {kPanel, width}, formats));
-  return {kPanel * std::max<std::int64_t>(std::llround(200e6 / panel_bytes), 1), width};
-}
-
-Shape shape_of(const Output& out) {
-  if (out.rowwise.present()) return {out.rowwise.rows, out.rowwise.cols};
-  return {out.columnwise.cols, out.columnwise.rows};
+  return {kPanel * std::max<int64_t>(std::llround(200e6 / panel_bytes), 1), width};
 }
 
 }  // namespace fuse8::cli

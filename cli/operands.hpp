@@ -1,8 +1,7 @@
 // The tensors of a case, and where they lie in the arena.
 #pragma once
 
-#include <cstddef>
-#include <vector>
+#include <utility>
 
 #include "cli/cases.hpp"
 #include "fuse8/step.hpp"
@@ -38,41 +37,34 @@ struct Operands {
   [[nodiscard]] View b() const { return x.columns(x.cols / 2, x.cols / 2); }
 };
 
-struct Region {
-  void* data = nullptr;
-  std::size_t bytes = 0;
-};
-
 // Everything that one call touches.
 struct BufferSet {
   std::vector<Operands> tensors;  // One, but for the multi-tensor case.
-  Region outputs{};               // All but the amaxes.
-  Region amaxes{};
+  Workspace outputs{};            // All but the amaxes.
+  Workspace amaxes{};
 };
 
 // Hands out consecutive, aligned pieces. With a null base it only counts.
-class Carver {
- public:
-  Carver() = default;
-  Carver(std::byte* base, Device device) : base_(base), device_(device) {}
+struct Carver {
+  std::byte* base = nullptr;
+  Device device{};
+  std::size_t used = 0;
 
-  void* take(std::size_t bytes);
-  View matrix(DType dtype, std::int64_t rows, std::int64_t cols);
-  [[nodiscard]] std::size_t used() const { return used_; }
-  // What was taken since `used()` was `mark`.
-  [[nodiscard]] Region since(std::size_t mark) const;
-
- private:
-  std::byte* base_ = nullptr;
-  Device device_{};
-  std::size_t used_ = 0;
+  // What was taken since `used` was `mark`.
+  [[nodiscard]] Workspace since(std::size_t mark) const {
+    return {base == nullptr ? nullptr : base + mark, used - mark};
+  }
+  void* take(std::size_t bytes) { return since(std::exchange(used, used + (bytes + 255) / 256 * 256)).data; }
+  View matrix(DType dtype, int64_t rows, int64_t cols) {
+    return {take(rows * cols * size_of(dtype)), dtype, rows, cols, device};
+  }
 };
 
 // Grouped heads of up to 128 elements, with tables as transformers has them. Backward's norms have no v.
-step::Rotate rotate_of(const Case& c, std::int64_t cols);
+step::Rotate rotate_of(const Case& c, int64_t cols);
 
 // The label that each row gets.
-std::int64_t label_of(std::int64_t row, std::int64_t classes);
+inline int64_t label_of(int64_t row, int64_t classes) { return row * 7919 % classes; }
 
 BufferSet carve_set(Carver& carver, const Case& c, Shape shape, Formats formats);
 
@@ -81,9 +73,6 @@ BufferSet carve_set(Carver& carver, const Case& c, Shape shape, Formats formats)
 std::size_t least_bytes(const Case& c, Shape shape, Formats formats);
 
 // The shape of this width that moves about 200 MB.
-Shape shape_of_width(const Case& c, std::int64_t width, Formats formats);
-
-// The extents of the matrix of values that `out` stores.
-Shape shape_of(const Output& out);
+Shape shape_of_width(const Case& c, int64_t width, Formats formats);
 
 }  // namespace fuse8::cli

@@ -1,10 +1,6 @@
 // The implementations that the benchmark compares.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <utility>
-
 #include "cli/machine.hpp"
 #include "cli/operands.hpp"
 
@@ -23,33 +19,22 @@ struct Call {
   Leeway leeway{};
 };
 
-class Provider {
- public:
-  explicit Provider(std::string name) : name_(std::move(name)) {}
-  Provider(const Provider&) = delete;
-  Provider& operator=(const Provider&) = delete;
-  virtual ~Provider() = default;
-
-  [[nodiscard]] const std::string& name() const { return name_; }
-  // False for a case that it should not even be listed under.
-  [[nodiscard]] virtual bool competes_in(const Case& /*c*/) const { return true; }
+struct Provider {
+  std::string name;
   // A refusal is an exception, from here or from the call. Calls share the provider's scratch memory, and
   // stay valid until it prepares another case or shape.
-  virtual Call prepare(const Case& c, const BufferSet& set) = 0;
-
- protected:
-  // Enough for most calls, so that allocation stays out of the time of a first call.
-  static constexpr std::size_t kFirstWorkspaceBytes = std::size_t{32} << 20;
-
- private:
-  std::string name_;
+  std::function<Call(const Case&, const BufferSet&)> prepare;
+  bool is_peer = true;
+  bool norms_only = false;
 };
 
+// Enough for most calls, so that allocation stays out of the time of a first call.
+inline constexpr std::size_t kFirstWorkspaceBytes = std::size_t{32} << 20;
+
 // fuse8's C++ API. With `Backend::Cudnn` it stands for cuDNN.
-std::unique_ptr<Provider> make_native_provider(const Machine& machine, Backend backend);
+Provider native_provider(const Machine& machine, Backend backend);
 
 // A library with the nvte ABI. The operations of `overlay`, unless it is empty, take the place of its own.
-std::unique_ptr<Provider> make_nvte_provider(const Machine& machine, const std::string& library,
-                                             const std::string& overlay);
+Provider nvte_provider(const Machine& machine, const std::string& library, const std::string& overlay);
 
 }  // namespace fuse8::cli

@@ -1,12 +1,20 @@
 // The cases as calls of the C++ API.
-#include <array>
-#include <vector>
-
 #include "cli/provider.hpp"
 #include "fuse8/fuse8.hpp"
 
 namespace fuse8::cli {
 namespace {
+
+struct Operation {
+  std::size_t workspace_bytes;
+  std::function<void(const Context&)> run;
+};
+
+// Binds all arguments but the context.
+template <class Function, class... Args>
+Operation bind(std::size_t workspace_bytes, Function function, Args... args) {
+  return {workspace_bytes, [=](const Context& context) { function(args..., context); }};
+}
 
 // The columns of q, k and v.
 std::array<View, 3> parts_of(const View& packed, const Heads& heads) {
@@ -14,184 +22,90 @@ std::array<View, 3> parts_of(const View& packed, const Heads& heads) {
           packed.columns(heads.q_cols() + heads.k_cols(), heads.v_cols())};
 }
 
-Source source_of(const Case& c, const Operands& o) {
-  switch (c.op) {
-    case Op::RotaryGrad: {
-      const step::Rotate step = rotate_of(c, o.x.cols);
-      const auto [dq, dk, dv] = parts_of(o.x, step.heads);
-      return RotaryGrad{step.heads, {step.width, step.pairing, o.cos, o.sin}, dq, dk, dv};
-    }
-    case Op::Activated:
-      return Activated{.f = c.f, .x = o.x};
-    case Op::ActivationGrad:
-      return ActivationGrad{.f = c.f, .grad = o.grad, .x = o.x};
-    case Op::Gated:
-      return Gated{.f = c.f, .a = o.a(), .b = o.b()};
-    case Op::GatedGrad:
-      return GatedGrad{.f = c.f, .grad = o.grad, .a = o.a(), .b = o.b()};
-    default:
-      return Values{.x = o.x};
-  }
+Operation rotary(const Case& c, const Operands& o) {
+  const step::Rotate step = rotate_of(c, o.x.cols);
+  const Rotation rotation{step.width, step.pairing, o.cos, o.sin};
+  const QkNorm norm{step.norm, step.epsilon, step.gamma_mode, o.gamma, o.gamma};
+  const auto [q, k, v] = parts_of(o.out.rowwise, step.heads);
+  const auto [dq, dk, dv] = parts_of(c.op == Op::RotaryGrad ? o.x : o.grad, step.heads);
+  if (c.op == Op::Rotary)
+    return bind(0, rotary_forward, RotaryForward{step.heads, rotation, norm, o.x, q, k, v});
+  if (c.op == Op::RotaryGrad)
+    return bind(0, quantize, Source(RotaryGrad{step.heads, rotation, dq, dk, dv}), o.out);
+  const QkNormBackward args{step.heads, rotation, norm, o.x, dq, dk, q, k, o.dgamma, o.dbias};
+  return bind(qk_norm_workspace_size(args), qk_norm_backward, args);
 }
 
-class NativeProvider final : public Provider {
- public:
-  NativeProvider(const Machine& machine, Backend backend)
-      : Provider(backend == Backend::Cudnn ? "cudnn" : "fuse8"),
-        backend_(backend),
-        stream_(machine.info().stream),
-        workspace_(machine.info().device, kFirstWorkspaceBytes) {}
+Operation norm_then_add(const Case& c, const Operands& o) {
+  const Chain chain(o.x.cols, {step::Norm{c.norm, kEpsilon}, step::Add{}},
+                    {.dtype = o.x.dtype, .training = false});
+  const std::array<ConstView, 3> inputs{o.x, o.gamma, o.add};
+  const std::array outputs{o.out.rowwise};
+  return {chain.workspace_size(ChainForward{inputs, outputs}), [=](const Context& context) {
+            chain.forward({inputs, outputs}, context);
+          }};
+}
 
-  [[nodiscard]] bool competes_in(const Case& c) const override {
-    return backend_ != Backend::Cudnn || c.is_norm();
+Operation cast_many(const BufferSet& set) {
+  std::vector<ConstView> inputs;
+  std::vector<Output> outputs;
+  for (const Operands& o : set.tensors) {
+    inputs.emplace_back(o.x);
+    outputs.push_back(o.out);
   }
+  return bind(0, quantize_many, inputs, outputs);
+}
 
-  Call prepare(const Case& c, const BufferSet& set) override {
-    const Operands& o = set.tensors.front();
-    switch (c.op) {
-      case Op::NormForward:
-        return forward_call(c, o);
-      case Op::NormBackward:
-        return backward_call(c, o);
-      case Op::Transpose:
-        return transpose_call(c, o);
-      case Op::Rotary:
-      case Op::QkNormBackward:
-        return rotary_call(c, o);
-      case Op::LossForward:
-      case Op::LossBackward:
-        return loss_call(c, o);
-      case Op::NormThenAdd:
-        return chain_call(c, o);
-      case Op::CastMany:
-        return many_call(set);
-      default:
-        return quantize_call(c, o);
-    }
+Operation operation_of(const Case& c, const BufferSet& set, Backend backend) {
+  const Operands& o = set.tensors.front();
+  const View &rows = o.out.rowwise, &columns = o.out.columnwise;
+  const ColumnSums dbias{.out = o.dbias};
+  const NormOptions options{.kind = c.norm, .epsilon = kEpsilon, .backend = backend};
+  const auto norm = [&](auto function, const auto& args) {
+    return bind(norm_workspace_size(args, options), function, args, options);
+  };
+  const auto loss = [&](auto function, const auto& args) {
+    return bind(cross_entropy_workspace_size(o.x.rows), function, args, LossOptions{Reduction::None});
+  };
+  const auto cast = [&](const Source& source) {
+    if (!c.dbias) return bind(0, quantize, source, o.out);
+    return bind(quantize_dbias_workspace_size(source, o.out, dbias), quantize_dbias, source, o.out, dbias);
+  };
+  // clang-format off
+  switch (c.op) {
+    case Op::NormForward: return norm(norm_forward, NormForward{.x = o.x, .gamma = o.gamma, .beta = o.beta, .z = o.out,
+                                      .mu = o.mu, .rsigma = o.rsigma, .residual = o.add, .sum = o.sum});
+    case Op::NormBackward: return norm(norm_backward, NormBackward{.dz = o.grad, .x = o.x, .mu = o.mu, .rsigma = o.rsigma,
+                                       .gamma = o.gamma, .add = o.add, .dx = rows, .dgamma = o.dgamma, .dbeta = o.dbias});
+    case Op::Transpose:
+      if (!c.dbias) return bind(0, transpose, o.x, columns);
+      return bind(transpose_dbias_workspace_size(o.x, columns, dbias), transpose_dbias, o.x, o.scale, columns, dbias);
+    case Op::Cast: return cast(Values{o.x});
+    case Op::CastMany: return cast_many(set);
+    case Op::Activated: return cast(Activated{c.f, o.x});
+    case Op::ActivationGrad: return cast(ActivationGrad{c.f, o.grad, o.x});
+    case Op::Gated: return cast(Gated{c.f, o.a(), o.b()});
+    case Op::GatedGrad: return cast(GatedGrad{c.f, o.grad, o.a(), o.b()});
+    case Op::LossForward: return loss(cross_entropy_forward, LossForward{o.x, o.labels, rows, o.rsigma});
+    case Op::LossBackward: return loss(cross_entropy_backward, LossBackward{o.x, o.labels, o.rsigma, o.dloss, rows});
+    case Op::NormThenAdd: return norm_then_add(c, o);
+    default: return rotary(c, o);
   }
-
- private:
-  template <class Body>
-  Call make_call(std::size_t workspace_bytes, const Body& body) {
-    Context context;
-    context.stream = stream_;
-    if (workspace_bytes != 0) context.workspace = {workspace_.reserve(workspace_bytes), workspace_bytes};
-    Call call;
-    call.run = [body, context] { body(context); };
-    call.workspace = context.workspace;
-    call.leeway.rounds_twice = backend_ == Backend::Cudnn;
-    return call;
-  }
-
-  [[nodiscard]] NormOptions options_of(const Case& c) const {
-    return {.kind = c.norm, .epsilon = kEpsilon, .backend = backend_};
-  }
-
-  Call forward_call(const Case& c, const Operands& o) {
-    const NormOptions options = options_of(c);
-    const NormForward args{.x = o.x,
-                           .gamma = o.gamma,
-                           .beta = o.beta,
-                           .z = o.out,
-                           .mu = o.mu,
-                           .rsigma = o.rsigma,
-                           .residual = o.add,
-                           .sum = o.sum};
-    return make_call(norm_workspace_size(args, options),
-                     [args, options](const Context& context) { norm_forward(args, options, context); });
-  }
-
-  Call backward_call(const Case& c, const Operands& o) {
-    const NormOptions options = options_of(c);
-    const NormBackward args{.dz = o.grad,
-                            .x = o.x,
-                            .mu = o.mu,
-                            .rsigma = o.rsigma,
-                            .gamma = o.gamma,
-                            .add = o.add,
-                            .dx = o.out.rowwise,
-                            .dgamma = o.dgamma,
-                            .dbeta = o.dbias};
-    return make_call(norm_workspace_size(args, options),
-                     [args, options](const Context& context) { norm_backward(args, options, context); });
-  }
-
-  Call transpose_call(const Case& c, const Operands& o) {
-    if (!c.dbias)
-      return make_call(0, [o](const Context& context) { transpose(o.x, o.out.columnwise, context); });
-    const ColumnSums dbias{.out = o.dbias};
-    return make_call(transpose_dbias_workspace_size(o.x, o.out.columnwise, dbias),
-                     [o, dbias](const Context& context) {
-                       transpose_dbias(o.x, o.scale, o.out.columnwise, dbias, context);
-                     });
-  }
-
-  Call rotary_call(const Case& c, const Operands& o) {
-    const step::Rotate step = rotate_of(c, o.x.cols);
-    const Rotation rotation{step.width, step.pairing, o.cos, o.sin};
-    const QkNorm norm{step.norm, step.epsilon, step.gamma_mode, o.gamma, o.gamma};
-    const auto [q, k, v] = parts_of(o.out.rowwise, step.heads);
-    if (c.op == Op::Rotary) {
-      const RotaryForward args{step.heads, rotation, norm, o.x, q, k, v};
-      return make_call(0, [args](const Context& context) { rotary_forward(args, context); });
-    }
-    const auto grads = parts_of(o.grad, step.heads);
-    const QkNormBackward args{step.heads, rotation, norm, o.x, grads[0], grads[1], q, k, o.dgamma, o.dbias};
-    return make_call(qk_norm_workspace_size(args),
-                     [args](const Context& context) { qk_norm_backward(args, context); });
-  }
-
-  Call loss_call(const Case& c, const Operands& o) {
-    return make_call(cross_entropy_workspace_size(o.x.rows), [op = c.op, o](const Context& context) {
-      if (op == Op::LossForward) {
-        cross_entropy_forward({o.x, o.labels, o.out.rowwise, o.rsigma}, {Reduction::None}, context);
-      } else {
-        cross_entropy_backward({o.x, o.labels, o.rsigma, o.dloss, o.out.rowwise}, {Reduction::None}, context);
-      }
-    });
-  }
-
-  Call chain_call(const Case& c, const Operands& o) {
-    const Chain chain(o.x.cols, {step::Norm{c.norm, kEpsilon}, step::Add{}},
-                      {.dtype = o.x.dtype, .training = false});
-    const std::array<ConstView, 3> inputs{o.x, o.gamma, o.add};
-    const std::array outputs{o.out.rowwise};
-    return make_call(chain.workspace_size(ChainForward{inputs, outputs}), [=](const Context& context) {
-      chain.forward({inputs, outputs}, context);
-    });
-  }
-
-  Call many_call(const BufferSet& set) {
-    std::vector<ConstView> inputs;
-    std::vector<Output> outputs;
-    for (const Operands& o : set.tensors) {
-      inputs.emplace_back(o.x);
-      outputs.push_back(o.out);
-    }
-    return make_call(0,
-                     [inputs, outputs](const Context& context) { quantize_many(inputs, outputs, context); });
-  }
-
-  Call quantize_call(const Case& c, const Operands& o) {
-    const Source source = source_of(c, o);
-    const Output out = o.out;
-    if (!c.dbias)
-      return make_call(0, [source, out](const Context& context) { quantize(source, out, context); });
-    const ColumnSums dbias{.out = o.dbias};
-    return make_call(
-        quantize_dbias_workspace_size(source, out, dbias),
-        [source, out, dbias](const Context& context) { quantize_dbias(source, out, dbias, context); });
-  }
-
-  Backend backend_;
-  void* stream_;
-  Pool workspace_;
-};
+  // clang-format on
+}
 
 }  // namespace
 
-std::unique_ptr<Provider> make_native_provider(const Machine& machine, Backend backend) {
-  return std::make_unique<NativeProvider>(machine, backend);
+Provider native_provider(const Machine& machine, Backend backend) {
+  const bool is_cudnn = backend == Backend::Cudnn;
+  const auto prepare = [=, &machine, pool = std::make_shared<Pool>(machine.device, kFirstWorkspaceBytes)](
+                           const Case& c, const BufferSet& set) {
+    const Operation operation = operation_of(c, set, backend);
+    const Context context{machine.stream,
+                          {pool->reserve(operation.workspace_bytes), operation.workspace_bytes}};
+    return Call{[=] { operation.run(context); }, context.workspace, {.rounds_twice = is_cudnn}};
+  };
+  return {is_cudnn ? "cudnn" : "fuse8", prepare, is_cudnn, is_cudnn};
 }
 
 }  // namespace fuse8::cli

@@ -5,64 +5,35 @@
 #include <transformer_engine/recipe.h>
 #include <transformer_engine/transpose.h>
 
-#include <array>
 #include <filesystem>
-#include <stdexcept>
-#include <vector>
 
 #include "cli/nvte_library.hpp"
-#include "cli/provider.hpp"
 
 namespace fuse8::cli {
 namespace {
 
-// "libfoo.so.2" gives "foo".
-std::string short_name(const std::string& path) {
-  std::string name = std::filesystem::path(path).filename().string();
-  if (name.starts_with("lib")) name.erase(0, 3);
-  return name.substr(0, name.find(".so"));
-}
-
-std::string function_name(const Case& c) {
-  constexpr std::array kPlain{"gelu", "qgelu", "silu", "relu", "srelu", "sigmoid"};
-  constexpr std::array kGated{"geglu", "qgeglu", "swiglu", "reglu", "sreglu", "glu"};
-  return (c.is_gated() ? kGated : kPlain).at(static_cast<std::size_t>(c.f));
-}
+struct Peer {
+  const Machine& machine;
+  NvteLibrary library;
+  Pool workspace{machine.device, kFirstWorkspaceBytes};
+  Pool staging{machine.device, kFirstWorkspaceBytes};
+};
 
 // Collects the library calls that make up one case.
-class CallBuilder {
+class CallBuilder : NvteHandles {
  public:
-  CallBuilder(const NvteLibrary& library, const MachineInfo& machine, Pool& workspace, Pool& staging)
-      : library_(library),
-        workspace_(workspace),
-        staging_(staging),
-        handles_(std::make_shared<NvteHandles>(library)),
-        stream_(static_cast<cudaStream_t>(machine.stream)),
-        sm_count_(machine.processors) {}
+  CallBuilder(Peer& peer, const Case& test, const Operands& operands)
+      : NvteHandles(peer.library), peer_(peer), c_(test), o_(operands) {}
 
-  Call build(const Case& c, const BufferSet& set) {
-    const Operands& o = set.tensors.front();
+  Call build(const BufferSet& set) {
     call_.leeway.any_scale = true;  // Until a step takes a config.
-    switch (c.op) {
-      case Op::NormForward:
-        add_forward(c, o);
-        break;
-      case Op::NormBackward:
-        add_backward(c, o);
-        break;
-      case Op::Transpose:
-        add_transpose(c, o);
-        break;
-      case Op::Cast:
-        add_cast(c, o);
-        break;
-      case Op::CastMany:
-        add_cast_many(set);
-        break;
-      default:
-        add_activation(c, o);
-    }
-    call_.run = [steps = steps_, handles = handles_] {
+    if (c_.op == Op::NormForward) add_forward();
+    if (c_.op == Op::NormBackward) add_backward();
+    if (c_.op == Op::Transpose) add_transpose();
+    if (c_.op == Op::Cast) add_cast();
+    if (c_.op == Op::CastMany) add_cast_many(set);
+    if (c_.op > Op::CastMany) add_activation();
+    call_.run = [steps = steps_, handles = owned] {
       for (const Work& step : steps) step();
     };
     return call_;
@@ -71,194 +42,139 @@ class CallBuilder {
  private:
   // Binds a function to all its arguments but the stream.
   template <class Function, class... Args>
-  [[nodiscard]] Work bound(const std::string& name, Args... args) const {
-    return
-        [function = library_.find<Function>(name), stream = stream_, args...] { function(args..., stream); };
+  [[nodiscard]] Work bound(const Symbol<Function>& symbol, Args... args) const {
+    return [function = library[symbol], stream = static_cast<cudaStream_t>(peer_.machine.stream), args...] {
+      function(args..., stream);
+    };
   }
+  void add(const auto& symbol, auto... args) { steps_.push_back(bound(symbol, args...)); }
 
-  template <class Function, class... Args>
-  void add(const std::string& name, Args... args) {
-    steps_.push_back(bound<Function>(name, args...));
-  }
-
-  // While `workspace` is empty, the step is a query.
-  void add_queried(const Work& step, NVTETensor workspace) {
+  // While its workspace is empty, a step is a query. A norm has two more arguments after that.
+  template <bool kIsNorm = false>
+  void add_queried(const auto& symbol, auto... args) {
+    NVTETensor workspace = empty();
+    Work step;
+    if constexpr (kIsNorm) step = bound(symbol, args..., workspace, peer_.machine.processors, false);
+    if constexpr (!kIsNorm) step = bound(symbol, args..., workspace);
     step();
-    const std::size_t bytes = handles_->bytes_of(workspace);
-    call_.workspace = {workspace_.reserve(bytes), bytes};
-    handles_->attach(workspace, call_.workspace.data);
+    call_.workspace = attach(workspace, peer_.workspace);
     steps_.push_back(step);
   }
 
-  template <class Function, class... Args>
-  void add_with_workspace(const std::string& name, Args... args) {
-    NVTETensor workspace = handles_->empty();
-    add_queried(bound<Function>(name, args..., workspace), workspace);
+  NVTETensor result() { return output(o_.out, o_.scale); }
+
+  void add_norm_into(NVTETensor z) {
+    const auto [x, gamma, rsigma] = std::array{matrix(o_.x), vector(o_.gamma), vector(o_.rsigma)};
+    if (c_.norm == Norm::Rms)
+      return add_queried<true>(FUSE8_NVTE(nvte_rmsnorm_fwd), x, gamma, kEpsilon, z, rsigma);
+    add_queried<true>(FUSE8_NVTE(nvte_layernorm_fwd), x, gamma, vector(o_.beta), kEpsilon, z, vector(o_.mu),
+                      rsigma);
   }
 
-  template <class Function, class... Args>
-  void add_norm(const std::string& name, Args... args) {
-    NVTETensor workspace = handles_->empty();
-    add_queried(bound<Function>(name, args..., workspace, sm_count_, false), workspace);
-  }
-
-  NVTETensor matrix(const View& view) { return handles_->matrix(view); }
-  NVTETensor vector(const View& view) { return handles_->vector(view); }
-  NVTETensor output(const Operands& o) { return handles_->output(o.out, o.scale); }
-
-  void add_norm_into(const Case& c, const Operands& o, NVTETensor z) {
-    if (c.norm == Norm::Layer) {
-      add_norm<decltype(nvte_layernorm_fwd)>("nvte_layernorm_fwd", matrix(o.x), vector(o.gamma),
-                                             vector(o.beta), kEpsilon, z, vector(o.mu), vector(o.rsigma));
-    } else {
-      add_norm<decltype(nvte_rmsnorm_fwd)>("nvte_rmsnorm_fwd", matrix(o.x), vector(o.gamma), kEpsilon, z,
-                                           vector(o.rsigma));
-    }
-  }
-
-  void add_forward(const Case& c, const Operands& o) {
-    if (c.add) throw std::runtime_error("the nvte ABI has no residual add");
-    if (c.scaling == Scaling::Current) return add_forward_in_two(c, o);
+  void add_forward() {
+    if (c_.add) throw std::runtime_error("the nvte ABI has no residual add");
     try {
-      add_norm_into(c, o, output(o));
+      if (c_.scaling != Scaling::Current) return add_norm_into(result());
     } catch (const std::runtime_error&) {
-      if (!c.has_block_scales()) throw;
-      add_forward_in_two(c, o);
+      if (!c_.has_block_scales()) throw;
     }
-  }
-
-  // The norm writes high precision, and finds the amax if one is needed. A cast follows.
-  void add_forward_in_two(const Case& c, const Operands& o) {
-    Output between;
-    between.rowwise = o.x;
-    between.rowwise.data =
-        staging_.reserve(static_cast<std::size_t>(o.x.rows * o.x.cols * size_of(o.x.dtype)));
-    between.amax = o.out.amax;
-    if (between.amax != nullptr) add<decltype(nvte_memset)>("nvte_memset", between.amax, 0, sizeof(float));
-    add_norm_into(c, o, handles_->output(between, nullptr));
-    add_quantize(c, o, matrix(between.rowwise));
+    // The norm writes high precision, and finds the amax if one is needed. A cast follows.
+    Output between{.rowwise = o_.x, .amax = o_.out.amax};
+    between.rowwise.data = peer_.staging.reserve(o_.x.rows * o_.x.cols * size_of(o_.x.dtype));
+    if (between.amax != nullptr) add(FUSE8_NVTE(nvte_memset), between.amax, 0, sizeof(float));
+    add_norm_into(output(between, nullptr));
+    add_quantize(matrix(between.rowwise));
     call_.leeway.rounds_twice = true;
   }
 
-  void add_backward(const Case& c, const Operands& o) {
-    NVTETensor dz = matrix(o.grad);
-    NVTETensor x = matrix(o.x);
-    NVTETensor rsigma = vector(o.rsigma);
-    NVTETensor gamma = vector(o.gamma);
-    NVTETensor dx = matrix(o.out.rowwise);
-    NVTETensor dgamma = vector(o.dgamma);
-    if (c.norm == Norm::Layer && c.add) {
-      add_norm<decltype(nvte_layernorm_bwd_add)>("nvte_layernorm_bwd_add", dz, x, matrix(o.add), vector(o.mu),
-                                                 rsigma, gamma, dx, dgamma, vector(o.dbias));
-    } else if (c.norm == Norm::Layer) {
-      add_norm<decltype(nvte_layernorm_bwd)>("nvte_layernorm_bwd", dz, x, vector(o.mu), rsigma, gamma, dx,
-                                             dgamma, vector(o.dbias));
-    } else if (c.add) {
-      add_norm<decltype(nvte_rmsnorm_bwd_add)>("nvte_rmsnorm_bwd_add", dz, x, matrix(o.add), rsigma, gamma,
-                                               dx, dgamma);
+  void add_backward() {
+    const auto [dz, x, addend, dx] =
+        std::array{matrix(o_.grad), matrix(o_.x), matrix(o_.add), matrix(o_.out.rowwise)};
+    const auto [mu, rsigma, gamma, dgamma, dbeta] =
+        std::array{vector(o_.mu), vector(o_.rsigma), vector(o_.gamma), vector(o_.dgamma), vector(o_.dbias)};
+    call_.leeway.rounds_twice = c_.add;  // When the library hands the call to cuDNN.
+    if (c_.norm == Norm::Layer) {
+      c_.add ? add_queried<true>(FUSE8_NVTE(nvte_layernorm_bwd_add), dz, x, addend, mu, rsigma, gamma, dx,
+                                 dgamma, dbeta)
+             : add_queried<true>(FUSE8_NVTE(nvte_layernorm_bwd), dz, x, mu, rsigma, gamma, dx, dgamma, dbeta);
     } else {
-      add_norm<decltype(nvte_rmsnorm_bwd)>("nvte_rmsnorm_bwd", dz, x, rsigma, gamma, dx, dgamma);
+      c_.add ? add_queried<true>(FUSE8_NVTE(nvte_rmsnorm_bwd_add), dz, x, addend, rsigma, gamma, dx, dgamma)
+             : add_queried<true>(FUSE8_NVTE(nvte_rmsnorm_bwd), dz, x, rsigma, gamma, dx, dgamma);
     }
-    call_.leeway.rounds_twice = c.add;  // When the library hands the call to cuDNN.
   }
 
-  void add_transpose(const Case& c, const Operands& o) {
-    float* const scale_inv = c.fp8 ? o.scale : nullptr;
-    NVTETensor x = handles_->matrix(o.x, scale_inv);
-    NVTETensor out = handles_->matrix(o.out.columnwise, scale_inv);
-    if (c.dbias) {
-      add_with_workspace<decltype(nvte_fp8_transpose_dbias)>("nvte_fp8_transpose_dbias", x, out,
-                                                             vector(o.dbias));
-    } else {
-      add<decltype(nvte_transpose)>("nvte_transpose", x, out);
-    }
+  void add_transpose() {
+    float* const scale_inv = c_.fp8 ? o_.scale : nullptr;
+    const auto [x, out] = std::array{matrix(o_.x, scale_inv), matrix(o_.out.columnwise, scale_inv)};
+    c_.dbias ? add_queried(FUSE8_NVTE(nvte_fp8_transpose_dbias), x, out, vector(o_.dbias))
+             : add(FUSE8_NVTE(nvte_transpose), x, out);
   }
 
   // Under current scaling the amax is known by now, and the cast must not look for it again.
-  void add_quantize(const Case& c, const Operands& o, NVTETensor x) {
-    NVTEQuantizationConfig config = handles_->config(o.out.rule);
+  void add_quantize(NVTETensor x) {
+    NVTEQuantizationConfig rule = config(o_.out.rule);
     call_.leeway.any_scale = false;
-    Output out = o.out;
-    if (c.scaling == Scaling::Current) {
-      add<decltype(nvte_compute_scale_from_amax)>("nvte_compute_scale_from_amax", output(o), config);
+    Output out = o_.out;
+    if (c_.scaling == Scaling::Current) {
+      add(FUSE8_NVTE(nvte_compute_scale_from_amax), result(), rule);
       out.amax = nullptr;
     }
-    add<decltype(nvte_quantize_v2)>("nvte_quantize_v2", x, handles_->output(out, o.scale), config);
+    add(FUSE8_NVTE(nvte_quantize_v2), x, output(out, o_.scale), rule);
   }
 
-  void add_cast(const Case& c, const Operands& o) {
-    NVTETensor x = matrix(o.x);
-    if (c.dbias) {
-      add_with_workspace<decltype(nvte_quantize_dbias)>("nvte_quantize_dbias", x, output(o), vector(o.dbias));
-      return;
-    }
-    if (c.scaling == Scaling::Current) add<decltype(nvte_compute_amax)>("nvte_compute_amax", x, output(o));
-    add_quantize(c, o, x);
+  void add_cast() {
+    if (c_.dbias)
+      return add_queried(FUSE8_NVTE(nvte_quantize_dbias), matrix(o_.x), result(), vector(o_.dbias));
+    if (c_.scaling == Scaling::Current) add(FUSE8_NVTE(nvte_compute_amax), matrix(o_.x), result());
+    add_quantize(matrix(o_.x));
   }
 
   void add_cast_many(const BufferSet& set) {
-    std::vector<NVTETensor> inputs;
-    std::vector<NVTETensor> outputs;
-    for (const Operands& o : set.tensors) {
-      inputs.push_back(matrix(o.x));
-      outputs.push_back(output(o));
+    const auto inputs = std::make_shared<std::vector<NVTETensor>>(),
+               outputs = std::make_shared<std::vector<NVTETensor>>();
+    for (const Operands& one : set.tensors) {
+      inputs->push_back(matrix(one.x));
+      outputs->push_back(output(one.out, one.scale));
     }
-    auto* const function = library_.find<decltype(nvte_multi_cast_transpose)>("nvte_multi_cast_transpose");
-    steps_.emplace_back([function, inputs, outputs, stream = stream_]() mutable {
-      function(inputs.size(), inputs.data(), outputs.data(), stream);
-    });
+    owned.insert(owned.end(), {inputs, outputs});
+    add(FUSE8_NVTE(nvte_multi_cast_transpose), inputs->size(), inputs->data(), outputs->data());
   }
 
   // All activations of one form have the signature of GELU's.
-  void add_activation(const Case& c, const Operands& o) {
-    const std::string f = function_name(c);
-    NVTETensor x = matrix(o.x);
-    if (!o.grad.present()) {
-      add<decltype(nvte_gelu)>("nvte_" + f, x, output(o));
-    } else if (c.dbias) {
-      add_with_workspace<decltype(nvte_quantize_dbias_dgelu)>("nvte_quantize_dbias_d" + f, matrix(o.grad), x,
-                                                              output(o), vector(o.dbias));
-    } else {
-      const bool dual = c.is_gated() && c.scaling == Scaling::PerTensor;
-      add<decltype(nvte_dgelu)>("nvte_d" + f + (dual ? "_cast_transpose" : ""), matrix(o.grad), x, output(o));
-    }
+  void add_activation() {
+    constexpr std::array kPlain{"gelu", "qgelu", "silu"}, kGated{"geglu", "qgeglu", "swiglu"};
+    const std::string f = (c_.is_gated() ? kGated : kPlain).at(static_cast<std::size_t>(c_.f));
+    const auto [x, grad] = std::array{matrix(o_.x), matrix(o_.grad)};
+    if (!o_.grad.present()) return add(Symbol<decltype(nvte_gelu)>{"nvte_" + f}, x, result());
+    if (c_.dbias)
+      return add_queried(Symbol<decltype(nvte_quantize_dbias_dgelu)>{"nvte_quantize_dbias_d" + f}, grad, x,
+                         result(), vector(o_.dbias));
+    const bool dual = c_.is_gated() && c_.scaling == Scaling::PerTensor;
+    add(Symbol<decltype(nvte_dgelu)>{"nvte_d" + f + (dual ? "_cast_transpose" : "")}, grad, x, result());
   }
 
-  const NvteLibrary& library_;
-  Pool& workspace_;
-  Pool& staging_;
-  std::shared_ptr<NvteHandles> handles_;
-  cudaStream_t stream_;
-  int sm_count_;
+  Peer& peer_;
+  const Case& c_;
+  const Operands& o_;
   std::vector<Work> steps_;
   Call call_;
 };
 
-class NvteProvider final : public Provider {
- public:
-  NvteProvider(const Machine& machine, const std::string& library, const std::string& overlay)
-      : Provider(overlay.empty() ? short_name(library) : short_name(library) + "+" + short_name(overlay)),
-        machine_(machine.info()),
-        library_(library, overlay),
-        workspace_(machine_.device, kFirstWorkspaceBytes),
-        staging_(machine_.device, kFirstWorkspaceBytes) {}
-
-  Call prepare(const Case& c, const BufferSet& set) override {
-    return CallBuilder(library_, machine_, workspace_, staging_).build(c, set);
-  }
-
- private:
-  MachineInfo machine_;
-  NvteLibrary library_;
-  Pool workspace_;
-  Pool staging_;
-};
+// "libfoo.so.2" gives "foo".
+std::string short_name(const std::string& path) {
+  std::string name = std::filesystem::path(path).filename().string();
+  if (name.starts_with("lib")) name.erase(0, 3);
+  return name.substr(0, name.find(".so"));
+}
 
 }  // namespace
 
-std::unique_ptr<Provider> make_nvte_provider(const Machine& machine, const std::string& library,
-                                             const std::string& overlay) {
-  return std::make_unique<NvteProvider>(machine, library, overlay);
+Provider nvte_provider(const Machine& machine, const std::string& library, const std::string& overlay) {
+  const auto peer = std::make_shared<Peer>(Peer{machine, {library, overlay}});
+  return {fmt::format("{}{}{}", short_name(library), overlay.empty() ? "" : "+", short_name(overlay)),
+          [peer](const Case& c, const BufferSet& set) {
+            return CallBuilder(*peer, c, set.tensors.front()).build(set);
+          }};
 }
 
 }  // namespace fuse8::cli

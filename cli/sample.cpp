@@ -1,95 +1,62 @@
 #include "cli/sample.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <random>
 
 #include "support/reference.hpp"
 
 namespace fuse8::cli {
-namespace {
 
-// Elements to spend on rows, and again on columns.
-constexpr std::int64_t kBudget = 16384;
-
-// The reference decodes slowly, so each code of the narrow formats goes through it once.
-const std::vector<double>& decoding_table(DType dtype) {
-  static std::map<DType, std::vector<double>> tables;
-  std::vector<double>& table = tables[dtype];
-  if (table.empty()) {
-    table.resize(std::size_t{1} << (8 * size_of(dtype)));
-    for (std::size_t code = 0; code < table.size(); ++code) {
-      table[code] = reference::decode(dtype, static_cast<std::uint32_t>(code));
-    }
-  }
-  return table;
-}
-
-template <class Stored, class Decode>
-void fetch_as(Machine& machine, const ConstView& view, std::vector<double>& values, const Decode& decode) {
-  std::vector<Stored> stored(values.size());
-  machine.fetch(view, stored.data());
-  std::transform(stored.begin(), stored.end(), values.begin(), decode);
-}
-
-std::int64_t tile_side(const Case& c) {
-  return c.scaling == Scaling::Block1D || c.scaling == Scaling::Block2D ? 128 : 32;
-}
-
-Patch tile_around(std::int64_t i, std::int64_t j, std::int64_t side, Shape shape) {
-  const std::int64_t row = i / side * side;
-  const std::int64_t col = j / side * side;
-  return {row, std::min(side, shape.rows - row), col, std::min(side, shape.cols - col)};
-}
-
-}  // namespace
-
-Grid<double> fetch(Machine& machine, const ConstView& view, const Patch& patch) {
-  Grid<double> grid(patch);
+Grid<double> Sample::operator()(const ConstView& view) const {
+  Grid<double> grid{*this};
   if (!view.present()) return grid;
-  ConstView part = view.columns(patch.col, patch.cols);
-  part.data = static_cast<const std::byte*>(part.data) + patch.row * view.row_stride * size_of(view.dtype);
-  part.rows = patch.rows;
-  if (view.dtype == DType::F32) {
-    fetch_as<float>(machine, part, grid.cells, [](float value) { return static_cast<double>(value); });
-    return grid;
-  }
-  const std::vector<double>& table = decoding_table(view.dtype);
-  const auto decode = [&](std::size_t code) { return table[code]; };
-  if (is_fp8(view.dtype)) {
-    fetch_as<std::uint8_t>(machine, part, grid.cells, decode);
-  } else {
-    fetch_as<std::uint16_t>(machine, part, grid.cells, decode);
+  ConstView part = view.columns(row * view.row_stride + col, cols);
+  part.rows = rows;
+  const std::size_t size = size_of(view.dtype);
+  std::vector<std::byte> bytes(grid.cells.size() * size);
+  machine->fetch(part, bytes.data());
+  // The reference decodes slowly, so each code of the narrow formats goes through it once.
+  static std::map<DType, std::vector<double>> tables;
+  std::vector<double>& table = tables[view.dtype];
+  for (auto code = static_cast<std::uint32_t>(table.size()); size < 4 && code < 1U << 8 * size; ++code)
+    table.push_back(reference::decode(view.dtype, code));
+  for (std::size_t k = 0; k < grid.cells.size(); ++k) {
+    std::uint32_t code = 0;
+    std::memcpy(&code, &bytes[k * size], size);
+    grid.cells[k] = size < 4 ? table[code] : static_cast<double>(std::bit_cast<float>(code));
   }
   return grid;
 }
 
-Patch last_tile(const Case& c, Shape shape) {
-  return tile_around(shape.rows - 1, shape.cols - 1, tile_side(c), shape);
-}
-
 std::vector<Patch> choose_patches(const Case& c, Shape shape) {
+  constexpr int64_t kBudget = 16384;  // Elements to spend on rows, and again on columns.
   std::mt19937_64 random(static_cast<std::uint64_t>(shape.rows * 31 + shape.cols));
-  const auto below = [&](std::int64_t count) {
-    return static_cast<std::int64_t>(random() % static_cast<std::uint64_t>(count));
+  const auto below = [&](int64_t count) { return static_cast<int64_t>(random() % count); };
+  if (c.needs_whole_rows())
+    return {{shape.rows - 1, 1, 0, shape.cols}, {below(shape.rows), 1, 0, shape.cols}};
+
+  // A tile of whole scale blocks.
+  const auto tile_around = [&](int64_t i, int64_t j) {
+    const int64_t side = c.scaling == Scaling::Block1D || c.scaling == Scaling::Block2D ? 128 : 32;
+    const int64_t row = i / side * side, col = j / side * side;
+    return Patch{row, std::min(side, shape.rows - row), col, std::min(side, shape.cols - col)};
   };
   // Lines in the order in which the budget buys them.
-  const auto lines = [&](std::int64_t count, std::int64_t length) {
-    std::vector<std::int64_t> chosen{below(count), count - 1, 0, below(count)};
-    chosen.resize(static_cast<std::size_t>(std::clamp<std::int64_t>(kBudget / length, 1, 4)));
+  const auto lines = [&](int64_t count, int64_t length) {
+    std::vector<int64_t> chosen{below(count), count - 1, 0, below(count)};
+    chosen.resize(static_cast<std::size_t>(std::clamp<int64_t>(kBudget / length, 1, 4)));
     return chosen;
   };
 
-  if (c.needs_whole_rows())
-    return {{below(shape.rows), 1, 0, shape.cols}, {shape.rows - 1, 1, 0, shape.cols}};
-  const std::int64_t inner_row = below(shape.rows);
-  std::vector<Patch> patches{last_tile(c, shape),
-                             tile_around(inner_row, below(shape.cols), tile_side(c), shape)};
-  for (const std::int64_t i : lines(shape.rows, shape.cols)) patches.push_back({i, 1, 0, shape.cols});
+  const int64_t inner_row = below(shape.rows);
+  std::vector<Patch> patches{tile_around(shape.rows - 1, shape.cols - 1),
+                             tile_around(inner_row, below(shape.cols))};
+  for (const int64_t i : lines(shape.rows, shape.cols)) patches.push_back({i, 1, 0, shape.cols});
   const bool sums = c.dbias || c.op == Op::NormBackward;
-  const std::int64_t height = sums ? shape.rows : std::min(shape.rows, kBudget);
-  for (const std::int64_t j : lines(shape.cols, height))
-    patches.push_back({shape.rows - height, height, j, 1});
+  const int64_t height = sums ? shape.rows : std::min(shape.rows, kBudget);
+  for (const int64_t j : lines(shape.cols, height)) patches.push_back({shape.rows - height, height, j, 1});
   return patches;
 }
 

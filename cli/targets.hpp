@@ -1,27 +1,17 @@
 // The scores that `fuse8 bench --check` demands, and those that peers are known to reach.
 #pragma once
 
-#include <cstddef>
-#include <string>
-#include <vector>
-
-#include "cli/result.hpp"
+#include "cli/report.hpp"
 
 namespace fuse8::cli {
 
-// On an H100; 0 where there is none.
-struct PublishedScores {
-  double transformer_engine = 0;
-  double best = 0;
-};
+// TransformerEngine's and the best peer's, on an H100; 0 where there is none.
+std::pair<double, double> published_scores(const Cell& cell, Formats formats);
 
-PublishedScores published_scores(const Case& c, Shape shape, Formats formats);
+// The cells that have targets: these cases at their usual shapes, and the norms among them at all widths.
+std::vector<Cell> checked_cells(const std::vector<const Case*>& cases, Formats formats);
 
-struct Verdict {
-  std::size_t targets = 0;  // How many applied to the run.
-  std::vector<std::string> misses;
-};
-
-Verdict check_targets(const Run& run);
+// Prints the misses, and returns whether there are none.
+bool meets_targets(const Results& results, Formats formats);
 
 }  // namespace fuse8::cli

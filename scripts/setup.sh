@@ -61,6 +61,7 @@ need_command cmake cmake
 need_command ninja ninja-build
 need_header fmt/core.h libfmt-dev
 need_header CLI/CLI.hpp libcli11-dev
+need_header nlohmann/json.hpp nlohmann-json3-dev
 need_header gtest/gtest.h libgtest-dev
 need_header gmock/gmock.h libgmock-dev
 

@@ -118,7 +118,8 @@ def test_sweeps_are_joined_and_compared_where_cudnn_serves(docs):
     narrow = [kernel("ln_fwd", 0.64, shape=(9, 64)), kernel("ln_fwd", 0.7, "cudnn", (9, 64))]
     wide = [kernel("ln_fwd", 1, shape=(9, 128)), kernel("ln_fwd", 0, "cudnn", (9, 128), status="refused")]
     wide += [kernel("ln_bwd", 0.9), kernel("ln_bwd", 0.8, "cudnn"), kernel("rms_bwd", 0.9)]
-    blocks = report(docs, *(Run(KERNEL_HEADER | {"width_sweep": True}, cells) for cells in (narrow, wide)))
+    swept = ([cell | {"swept": True} for cell in cells] for cells in (narrow, wide))
+    blocks = report(docs, *(Run(KERNEL_HEADER, cells) for cells in swept))
     assert blocks.keys() == {"widths"} and "cuDNN" in chart(docs, "widths")
     assert "| `ln_fwd` | 0.800 | 0.64 at 64 | 0.700 (1 of 2 widths) | 0.060 at 64 |" in blocks["widths"]
     assert "| 0.800 | never |" in blocks["widths"] and "| 0.90 at 4096 | – | – |" in blocks["widths"]
