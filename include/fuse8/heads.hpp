@@ -1,4 +1,4 @@
-// Attention's heads in a packed product, and how rotary embedding turns them.
+// Attention's heads in a packed projection, and how rotary embedding turns them.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Rotary embedding on a packed QKV product. Its backward pass is the source `RotaryGrad`.
+// Rotary embedding on a packed QKV projection. Its backward pass is the source `RotaryGrad`.
 #pragma once
 
 #include <cstddef>

@@ -42,9 +42,9 @@ struct Add {
   bool skip = false;  ///< Add the chain's own input.
 };
 
-/// A last step. It parts a packed product into q, the result, and k and v, two more outputs. If those three
-/// are the columns of one matrix, with one group and no norm to differentiate, nothing is copied. Inputs: cos
-/// and sin unless `width` is 0, which have no gradient; then the gammas of q and k, with a norm.
+/// A last step. It parts a packed projection into q, the result, and k and v, two more outputs. If those
+/// three are the columns of one matrix, with one group and no norm to differentiate, nothing is copied.
+/// Inputs: cos and sin unless `width` is 0, which have no gradient; then the gammas of q and k, with a norm.
 struct Rotate {
   Heads heads{};
   int width = 0;

@@ -51,12 +51,12 @@ void emulate(Pass& pass, const AnyOperand& a, const AnyOperand& b, const Epilogu
              const View& out) {
   const Matrix left = widened(pass, a);
   const Matrix right = widened(pass, b);
-  const Matrix product = pass.matrix(out.rows, out.cols, DType::F32);
+  const Matrix raw = pass.matrix(out.rows, out.cols, DType::F32);
   launch_gemm(pass, {.a = {{DType::F32}, left.view},
                      .b = {{DType::F32}, right.view},
-                     .out = product.view,
+                     .out = raw.view,
                      .scale = epilogue.scale});
-  pass.add({product.view, repeated(epilogue.bias), epilogue.addend}, out);
+  pass.add({raw.view, repeated(epilogue.bias), epilogue.addend}, out);
 }
 
 }  // namespace
@@ -101,22 +101,21 @@ void multiply(Pass& pass, const Operand& a, const Operand& b, const Epilogue& ep
   const std::int64_t rows =
       format.is_blockwise() && format.scale_type == ScaleType::F32 ? padded(result.rows) : result.rows;
   const std::int64_t cols = padded(result.cols);
-  const Matrix product =
-      has_room(out, rows, cols) ? out : pass.matrix(result.rows, result.cols, result.dtype);
+  const Matrix raw = has_room(out, rows, cols) ? out : pass.matrix(result.rows, result.cols, result.dtype);
   // cuBLASLt has no F32 bias for FP8 operands.
   const bool takes_bias = result.dtype != DType::F32;
   const bool takes_addend =
       epilogue.addend.dtype == result.dtype && has_room(read_only(epilogue.addend), rows, cols);
-  launch_gemm(pass, {whole_depth(a, rows), whole_depth(b, cols), resized(product.view, rows, cols),
+  launch_gemm(pass, {whole_depth(a, rows), whole_depth(b, cols), resized(raw.view, rows, cols),
                      takes_bias ? epilogue.bias.view : View{}, takes_addend ? epilogue.addend : ConstView{},
                      epilogue.fast_accumulation && !format.is_blockwise(), epilogue.scale});
 
-  const Terms rest{product.view, takes_bias ? ConstView{} : repeated(epilogue.bias),
+  const Terms rest{raw.view, takes_bias ? ConstView{} : repeated(epilogue.bias),
                    takes_addend ? ConstView{} : epilogue.addend};
   if (rest[1].present() || rest[2].present()) {
     pass.add(rest, result);
-  } else if (product.memory != out.memory) {
-    pass.copy(product.view, result);
+  } else if (raw.memory != out.memory) {
+    pass.copy(raw.view, result);
   }
 }
 

@@ -78,7 +78,7 @@ class CurrentScaling(Recipe):
     Attributes:
         grad_dtype: The FP8 format of gradients. Inputs and weights are E4M3.
         power_of_two: Round each scale down to a power of two.
-        fast_accumulation: Let the forward product accumulate in the tensor cores' lower precision.
+        fast_accumulation: Let the forward GEMM accumulate in the tensor cores' lower precision.
         emulate: Dequantize and multiply in FP32, as on the CPU. It works on any GPU, slowly.
     """
 

@@ -10,10 +10,10 @@ namespace fuse8::chain {
 namespace {
 
 // A GEMM that waits for its output, and so can still take an addend.
-class Product final : public Value {
+class PendingGemm final : public Value {
  public:
   using Run = std::function<void(Pass&, const ConstView& addend, const Matrix& out)>;
-  Product(std::int64_t row_count, std::int64_t col_count, Run run)
+  PendingGemm(std::int64_t row_count, std::int64_t col_count, Run run)
       : Value(row_count, col_count), run_(std::move(run)) {}
 
   void store(Pass& pass, const Matrix& out) override { run_(pass, addend_.view, out); }
@@ -114,7 +114,7 @@ class LinearStep final : public PlannedStep {
         OperandShape(recipe_.input.format, pass.tokens(), input_.cols).take(pass, of_input.scale);
     cast(pass, *values, of_input, x, transposed_input_ ? saved_input(pass) : Operand{});
     values.reset();
-    return std::make_unique<Product>(
+    return std::make_unique<PendingGemm>(
         pass.tokens(), outputs_, [this, x](Pass& later, const ConstView& addend, const Matrix& out) {
           multiply(later, x, weight(later, step_.transposed),
                    {bias(later), addend, recipe_.fast_accumulation, step_.scale}, out);
@@ -127,11 +127,11 @@ class LinearStep final : public PlannedStep {
       return nullptr;
     }
     // All of it waits for the output, which lives longest and so is best placed first.
-    return std::make_unique<Product>(pass.tokens(), input_.cols,
-                                     [this, dy = std::make_shared<ValuePtr>(std::move(grad))](
-                                         Pass& later, const ConstView& addend, const Matrix& out) {
-                                       differentiate(later, std::move(*dy), addend, &out);
-                                     });
+    return std::make_unique<PendingGemm>(pass.tokens(), input_.cols,
+                                         [this, dy = std::make_shared<ValuePtr>(std::move(grad))](
+                                             Pass& later, const ConstView& addend, const Matrix& out) {
+                                           differentiate(later, std::move(*dy), addend, &out);
+                                         });
   }
 
  private:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fuse8.torch._capture import formulas
 from fuse8.torch._capture.chains import Chain, Editor, module_path
 from fuse8.torch._capture.nodes import CASTS, consumers, example, is_barrier, is_float, name_of, shape_of
-from fuse8.torch._capture.products import Product
+from fuse8.torch._capture.projections import Projection
 from fuse8.torch._capture.tidy import tidy
 from fuse8.torch._chain import steps
 from fuse8.torch._chain.autograd import NO_RECIPE
@@ -71,11 +71,11 @@ def _take_norm(editor: Editor, x: Node) -> None:
 
 
 def _untaken(
-    editor: Editor, layers: list[Chain], take: Callable[[Product], bool], counts: Any
+    editor: Editor, layers: list[Chain], take: Callable[[Projection], bool], counts: Any
 ) -> list[Chain]:
     for count in counts:
         for group in [layers[first : first + count] for first in range(len(layers) - count + 1)]:
-            if all(layer in layers for layer in group) and take(Product(editor, group)):
+            if all(layer in layers for layer in group) and take(Projection(editor, group)):
                 layers = [layer for layer in layers if layer not in group]
     return layers
 
@@ -95,7 +95,7 @@ def _take_activation(editor: Editor, chain: Chain) -> bool:
     return False
 
 
-def _share_products(editor: Editor) -> None:
+def _share_gemms(editor: Editor) -> None:
     groups: dict[Any, list[Chain]] = defaultdict(list)
     for chain in editor.chains:
         if chain.kinds == ["linear"] and chain.result.users and 0 not in shape_of(chain.result):
@@ -107,11 +107,11 @@ def _share_products(editor: Editor) -> None:
             groups[chain.x, chain.recipe, chain.dtype, dtypes, is_alone and chain].append(chain)
     for layers in groups.values():
         # Where attention and the MLP run side by side, their layers share an input too.
-        layers = _untaken(editor, layers, Product.take_gate, (2, 1))
+        layers = _untaken(editor, layers, Projection.take_gate, (2, 1))
         layers = [layer for layer in layers if not _take_activation(editor, layer)]
-        layers = _untaken(editor, layers, Product.take_heads, (3, 2, 1))
+        layers = _untaken(editor, layers, Projection.take_heads, (3, 2, 1))
         if 1 < len(layers) <= _MOST_OPERANDS // 2:
-            Product(editor, layers).share()
+            Projection(editor, layers).share()
 
 
 def _take_factor(editor: Editor, chain: Chain) -> None:
@@ -171,7 +171,7 @@ def _merge(editor: Editor, chain: Chain) -> None:
 
 
 def _take_residual(editor: Editor, chain: Chain) -> None:
-    """A sum that no product took goes into the norm behind it."""
+    """A sum that no GEMM took goes into the norm behind it."""
     total, terms = chain.x, _terms(chain.x)
     if chain.kinds[0] != "norm" or not terms or total in chain.operands or min(total.users) is not chain.node:
         return
@@ -259,7 +259,7 @@ def rewrite(module: GraphModule) -> list[Chain]:
                     _take_norm(editor, node)
             for chain in editor.chains:
                 _take_norm(editor, chain.result)
-            _share_products(editor)
+            _share_gemms(editor)
         for chain in editor.chains:
             _take_factor(editor, chain)
         for node in list(part.graph.nodes):

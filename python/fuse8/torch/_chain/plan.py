@@ -45,7 +45,7 @@ class Plan(_core.Chain):
             (first, n) for first, n in self.linears if any(self.wanted[first : first + n])
         ]
         self.overwrites_logits = steps[0][0] == "loss"
-        # The product can be rotated where it is, unless a norm's gradient needs it.
+        # The projection can be rotated where it is, unless a norm's gradient needs it.
         last = steps[-1]
         self.packs = last[0] == "rotate" and last[5] == 1 and not (last[9] and self.has_backward)
         self.packed_widths = [last[1] * count for count in last[2:5]] if self.packs else []

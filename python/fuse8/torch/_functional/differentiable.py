@@ -40,7 +40,7 @@ def rotary(
     eps: float = 1e-6,
     zero_centered: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Parts a packed product into q, k and v, each [..., its heads, head size], and rotates q and k.
+    """Parts a packed projection into q, k and v, each [..., its heads, head size], and rotates q and k.
 
     Args:
         qkv: [..., (heads + 2 * kv_heads) * head size], with all of q first, then k, then v.
@@ -126,7 +126,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias), labels)` in chunks of tokens, so the logits never exist whole.
 
-    The products are in autocast's dtype where that is on, and otherwise in that of `x`.
+    The GEMMs are in autocast's dtype where that is on, and otherwise in that of `x`.
     """
     name = "linear_cross_entropy"
     check_types(name, ("bias",), x=x, weight=weight, labels=labels, bias=bias)

@@ -35,7 +35,7 @@ class FP8Module(CheckpointedModule):
 
 
 class Linear(FP8Module, nn.Linear):
-    """`torch.nn.Linear` with its three matrix products in FP8. The parameters stay in high precision.
+    """`torch.nn.Linear` with its three GEMMs in FP8. The parameters stay in high precision.
 
     `recipe` is a `Recipe` or its name. The output has autocast's dtype where that is on, and otherwise the
     input's.

@@ -1,4 +1,4 @@
-"""Joins linear layers that share an input, and takes in what parts their product: heads, or a gate.
+"""Joins linear layers that share an input, and takes in what parts their output: heads, or a gate.
 
 The parts are found by sending each element's number through the graph's changes of layout.
 """
@@ -25,7 +25,7 @@ _WIDEST_HEAD, _WIDEST_SPAN = 512, 8192
 
 @dataclass(frozen=True)
 class _Part:
-    """Columns of the product that go their own way, at the node after any norm and rotation."""
+    """Columns of the output that go their own way, at the node after any norm and rotation."""
 
     node: Node
     norm: Chain | None = None
@@ -38,7 +38,7 @@ def _arrange(x: Tensor, size: int, repeats: int, features: tuple[int, ...], orde
     return torch.unflatten(x, -1, features).permute(order)
 
 
-class Product:
+class Projection:
     def __init__(self, editor: Editor, layers: list[Chain]) -> None:
         self._editor, self._layers = editor, layers
         self._probe = Probe(layers[0].result)
