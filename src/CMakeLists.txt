@@ -30,6 +30,12 @@ set_property(SOURCE ops/system.cpp PROPERTY COMPILE_DEFINITIONS FUSE8_VERSION="$
 target_link_options(fuse8 PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_property(TARGET fuse8 PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
+# Pure host code, which every build has so that its tests need neither a GPU nor nvcc.
+file(GLOB sources CONFIGURE_DEPENDS cuda/policy/*.cpp)
+add_library(fuse8_policy STATIC ${sources})
+target_link_libraries(fuse8_policy PRIVATE fuse8_internal)
+target_link_libraries(fuse8 PRIVATE fuse8_policy)
+
 function(fuse8_add_instruction_set name)
   add_library(fuse8_cpu_${name} OBJECT cpu/isa/kernels.cpp)
   target_compile_definitions(fuse8_cpu_${name} PRIVATE FUSE8_ISA=${name})

@@ -79,6 +79,12 @@ set_property(SOURCE api/kernels_test.cpp PROPERTY COMPILE_DEFINITIONS FUSE8_KERN
 # ctest gives each test its own process, so the tests of a first call do make the first call.
 gtest_discover_tests(fuse8_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 
+# Parts that the library does not export.
+add_executable(fuse8_internal_tests
+  api/policy_test.cpp api/registry_test.cpp ${PROJECT_SOURCE_DIR}/src/plan/registry.cpp ${PROJECT_SOURCE_DIR}/src/plan/key.cpp)
+target_link_libraries(fuse8_internal_tests PRIVATE fuse8_internal fuse8_policy GTest::gtest_main Threads::Threads)
+gtest_discover_tests(fuse8_internal_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
 add_test(NAME cpu_baseline COMMAND fuse8_tests --gtest_filter=-*/cuda:*/cudnn --gtest_brief=1)
 set_tests_properties(cpu_baseline PROPERTIES ENVIRONMENT FUSE8_CPU=baseline)
 

@@ -5,7 +5,6 @@
 // padding and column sums (as zeros), and leaves the amax alone.
 #pragma once
 
-#include <memory>
 #include <span>
 
 #include "fuse8/loss.hpp"
@@ -17,12 +16,6 @@
 #include "numerics/guesses.hpp"
 
 namespace fuse8 {
-
-// A norm's launch choices for one width, whatever the row count. Each back end derives its own.
-class NormPlan {
- public:
-  virtual ~NormPlan() = default;
-};
 
 // For a cast that will probably be skipped, by its noop flag or because the guess that it checks was good.
 // Its launch is shaped to cost little then.
@@ -59,17 +52,11 @@ class Engine {
   virtual void update_delayed_scales(const DelayedUpdate& args, float target,
                                      const Context& context) const = 0;
 
-  // A plan may depend on nothing but the fields of its key (plan/key.hpp).
-  [[nodiscard]] virtual std::unique_ptr<NormPlan> plan(const NormForward& args, int sm_budget) const = 0;
-  [[nodiscard]] virtual std::unique_ptr<NormPlan> plan(const NormBackward& args, int sm_budget) const = 0;
-  virtual void norm(const NormPlan& plan, const NormForward& args, const NormOptions& options,
-                    const Context& context) const = 0;
-  virtual void norm(const NormPlan& plan, const NormBackward& args, const NormOptions& options,
-                    const Context& context) const = 0;
+  virtual void norm(const NormForward& args, const NormOptions& options, const Context& context) const = 0;
+  virtual void norm(const NormBackward& args, const NormOptions& options, const Context& context) const = 0;
   // Stores the sum of a high-precision z and `addend`, if one kernel can. Otherwise it does nothing.
-  [[nodiscard]] virtual bool norm_and_add(const NormPlan& /*plan*/, const NormForward& /*args*/,
-                                          const ConstView& /*addend*/, const NormOptions& /*options*/,
-                                          const Context& /*context*/) const {
+  [[nodiscard]] virtual bool norm_and_add(const NormForward& /*args*/, const ConstView& /*addend*/,
+                                          const NormOptions& /*options*/, const Context& /*context*/) const {
     return false;
   }
 

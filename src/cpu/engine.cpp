@@ -1,5 +1,4 @@
 #include <cstddef>
-#include <memory>
 #include <span>
 
 #include "cpu/backend.hpp"
@@ -49,24 +48,11 @@ class CpuEngine final : public Engine {
     if (runs(context)) run_delayed_update(args, target);
   }
 
-  // The same loops serve every width and dtype, so plans are empty.
-  [[nodiscard]] std::unique_ptr<NormPlan> plan(const NormForward& /*args*/,
-                                               int /*sm_budget*/) const override {
-    return std::make_unique<NormPlan>();
-  }
-
-  [[nodiscard]] std::unique_ptr<NormPlan> plan(const NormBackward& /*args*/,
-                                               int /*sm_budget*/) const override {
-    return std::make_unique<NormPlan>();
-  }
-
-  void norm(const NormPlan& /*plan*/, const NormForward& args, const NormOptions& options,
-            const Context& context) const override {
+  void norm(const NormForward& args, const NormOptions& options, const Context& context) const override {
     if (runs(context)) run_norm_forward(args, options);
   }
 
-  void norm(const NormPlan& /*plan*/, const NormBackward& args, const NormOptions& options,
-            const Context& context) const override {
+  void norm(const NormBackward& args, const NormOptions& options, const Context& context) const override {
     if (runs(context)) run_norm_backward(args, options, context);
   }
 

@@ -1,17 +1,11 @@
 // Launches what only chains need.
 #include "cublaslt/backend.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/chain_kernels.hpp"
 #include "cuda/describe.hpp"
+#include "cuda/policy/others.hpp"
 
 namespace fuse8::cuda {
 namespace {
-
-// As many blocks as the card holds at once. They loop over the pieces.
-Shape piece_shape(const Queue& queue, std::int64_t rows, std::int64_t cols) {
-  const std::int64_t pieces = rows * numerics::ceil_div(cols, kPiece);
-  return {std::min(pieces, std::int64_t{8} * queue.card().sm_count), kPieceThreads};
-}
 
 class CudaChainEngine final : public ChainEngine {
  public:
@@ -27,9 +21,9 @@ class CudaChainEngine final : public ChainEngine {
   void add(const Terms& terms, Factor factor, const View& out, const Context& context) const override {
     const Queue queue(out.device, context);
     const bool in_vectors = !is_fp8(out.dtype) && all_aligned(out, terms[0], terms[1], terms[2]);
-    const Shape shape =
-        in_vectors ? Shape{numerics::ceil_div(out.rows * out.cols / kVec, kPieceThreads), kPieceThreads}
-                   : piece_shape(queue, out.rows, out.cols);
+    const Launch shape =
+        in_vectors ? Launch{numerics::ceil_div(out.rows * out.cols / kVec, kPieceThreads), kPieceThreads}
+                   : policy::pieces(queue.card(), {out.rows, out.cols});
     queue.launch(add_kernel(in_vectors), shape, {{terms[0], terms[1], terms[2]}, factor, out, context.noop});
   }
 
@@ -54,7 +48,7 @@ class CudaChainEngine final : public ChainEngine {
     const bool wide = (reinterpret_cast<std::uintptr_t>(x.data) | row_bytes | pitch) % 8 == 0;
     const std::int64_t words = row_bytes / (wide ? 8 : 2);
     const Queue queue(x.device, context);
-    queue.launch(fingerprint_kernel(wide), piece_shape(queue, rows, words),
+    queue.launch(fingerprint_kernel(wide), policy::pieces(queue.card(), {rows, words}),
                  {static_cast<const char*>(x.data), rows, words, pitch, first_place, sum});
   }
 

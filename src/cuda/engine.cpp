@@ -35,7 +35,7 @@ void CudaEngine::compute_scale(const ScaleFromAmax& args, const Context& context
 
 void CudaEngine::update_delayed_scales(const DelayedUpdate& args, float target,
                                        const Context& context) const {
-  const Shape shape{numerics::ceil_div(args.history.cols, kHistoryColumns), kHistoryColumns * kHistoryRows};
+  const Launch shape{numerics::ceil_div(args.history.cols, kHistoryColumns), kHistoryColumns * kHistoryRows};
   Queue(args.history.device, context).launch(history_kernel(), shape, {args, target, context.noop});
 }
 

@@ -23,13 +23,9 @@ class CudaEngine final : public Engine {
   void compute_scale(const ScaleFromAmax& args, const Context& context) const override;
   void update_delayed_scales(const DelayedUpdate& args, float target, const Context& context) const override;
 
-  [[nodiscard]] std::unique_ptr<NormPlan> plan(const NormForward& args, int sm_budget) const override;
-  [[nodiscard]] std::unique_ptr<NormPlan> plan(const NormBackward& args, int sm_budget) const override;
-  void norm(const NormPlan& plan, const NormForward& args, const NormOptions& options,
-            const Context& context) const override;
-  void norm(const NormPlan& plan, const NormBackward& args, const NormOptions& options,
-            const Context& context) const override;
-  [[nodiscard]] bool norm_and_add(const NormPlan& plan, const NormForward& args, const ConstView& addend,
+  void norm(const NormForward& args, const NormOptions& options, const Context& context) const override;
+  void norm(const NormBackward& args, const NormOptions& options, const Context& context) const override;
+  [[nodiscard]] bool norm_and_add(const NormForward& args, const ConstView& addend,
                                   const NormOptions& options, const Context& context) const override;
 
   void rotary(const RotaryForward& args, const Context& context) const override;

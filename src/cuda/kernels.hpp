@@ -38,15 +38,26 @@ template <int kCapacity>
 Kernel<ListParams<kCapacity>> list_kernel(Variant variant);
 Kernel<TransposeParams> transpose_kernel(int element_size, bool aligned);
 
-// What a group of lanes of the rowwise norm kernel holds at once.
-enum class RowHold : std::uint8_t { FourTinyRows, OneShortRow, ThreeVectors, OneSegment, TwoSegments };
+// What a group of lanes of the rowwise norm kernel holds: a vector of each of several rows that fit a tile, a
+// row for part of a warp, or a segment for a whole one.
+enum class RowHold : std::uint8_t { SeveralRows, ShortRow, Segment };
 inline constexpr int kMostRowThreads = 512;
+constexpr int rows_held(RowHold hold, bool packed) {
+  return hold != RowHold::SeveralRows ? 1 : packed ? 8 : 4;
+}
+constexpr int row_registers(bool aligned) { return aligned ? 80 : 128; }
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
 inline constexpr int kMostFewRowThreads = 1024;
 Kernel<NormRowsParams> norm_few_rows_kernel(DType dtype);
 Kernel<NormTilesParams> norm_tiles_kernel(Variant variant);
 Kernel<NormTilesParams> norm_one_tile_kernel(Variant variant);
-// Null for unaligned rows, unless they are 16-bit and of a usual width.
+// Unaligned rows must be 16-bit and of a usual width.
+constexpr bool can_stage(Variant variant, Staging staging) {
+  return variant.aligned || (variant.dtype != DType::F32 && staging == usual_staging(variant.dtype));
+}
+constexpr int staged_registers(Staging staging, bool aligned, bool centered) {
+  return (centered && staging.rows == 1) || !aligned ? 128 : 104;
+}
 Kernel<NormBackwardParams> staged_backward_kernel(Variant variant, Staging staging, bool centered);
 Kernel<NormBackwardParams> general_backward_kernel(Variant variant);
 

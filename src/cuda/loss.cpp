@@ -1,7 +1,7 @@
 // Launches cross-entropy.
 #include "cuda/describe.hpp"
 #include "cuda/engine.hpp"
-#include "cuda/loss_kernels.hpp"
+#include "cuda/policy/others.hpp"
 
 namespace fuse8::cuda {
 namespace {
@@ -26,14 +26,14 @@ LossParams to_params(const Args& args, const ConstView& losses, const LossOption
 void CudaEngine::row_losses(const LossForward& args, const LossOptions& options,
                             const Context& context) const {
   Queue(args.logits.device, context)
-      .launch(row_losses_kernel({args.logits.dtype, aligned(args.logits)}), {args.logits.rows, kLossThreads},
+      .launch(row_losses_kernel({args.logits.dtype, aligned(args.logits)}), policy::row_losses(args.logits),
               to_params(args, args.loss, options, context));
 }
 
 void CudaEngine::total_loss(const LossTotals& args, const LossOptions& options,
                             const Context& context) const {
   Queue(args.labels.device, context)
-      .launch(total_loss_kernel(), {1, kTotalThreads}, {args, options, context.noop});
+      .launch(total_loss_kernel(), policy::total_loss(), {args, options, context.noop});
 }
 
 void CudaEngine::loss_gradient(const LossBackward& args, const float* count, const LossOptions& options,
@@ -45,9 +45,9 @@ void CudaEngine::loss_gradient(const LossBackward& args, const float* count, con
   const auto address = [](const char* data) { return reinterpret_cast<std::uintptr_t>(data); };
   const bool is_aligned = (address(params.logits.data) - address(params.dlogits.data)) % 16 == 0 &&
                           (params.logits.pitch - params.dlogits.pitch) % 16 == 0;
-  const Shape shape{params.rows * numerics::ceil_div(params.cols, kLossPiece), kLossThreads,
-                    shift_bytes(kLossThreads, is_aligned)};
-  Queue(args.logits.device, context).launch(loss_gradient_kernel({params.dtype, is_aligned}), shape, params);
+  Queue(args.logits.device, context)
+      .launch(loss_gradient_kernel({params.dtype, is_aligned}),
+              policy::loss_gradient(args.logits, is_aligned), params);
 }
 
 }  // namespace fuse8::cuda

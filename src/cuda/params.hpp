@@ -1,6 +1,7 @@
 // Kernel arguments and launch geometry: all that host code and kernels have to agree on.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -151,7 +152,8 @@ struct ListParams {
     const char* x;
     std::int64_t pitch;
     SinkTarget target;
-    int step;  // As in TileGrid.
+    int step;      // As in TileGrid.
+    bool streams;  // As in SourceParams.
   };
   DType dtype;
   SinkFormat format;
@@ -180,19 +182,19 @@ struct TransposeParams {
 
 // ---- The row engine
 
-// Statistics are taken over segments of a row, each by a group of lanes, and then merged. The width alone
-// picks the geometry, and so the order of summation.
-template <int kLaneCount, int kVectorCount>
-struct Geometry {
-  static constexpr int kLanes = kLaneCount;
-  static constexpr int kVectors = kVectorCount;  // For each lane.
-  static constexpr int kStep = kLanes * kVec;    // Columns between a lane's vectors.
-  static constexpr int kCols = kStep * kVectors;
+// Statistics are taken over segments of a row, each by a group of lanes, and then merged. The width and the
+// element size alone pick the geometry, and so the order of summation.
+struct RowGeometry {
+  int lanes;         // In a group: 4, 8, 16 or 32.
+  int vectors;       // For each lane, `lanes` apart.
+  Divisor segments;  // More than one only if a group is a whole warp.
+
+  [[nodiscard]] constexpr int segment_cols() const { return lanes * vectors * kVec; }
+  [[nodiscard]] constexpr int threads() const { return lanes * static_cast<int>(segments.value); }
 };
-using TinyRow = Geometry<16, 1>;
-using ShortRow = Geometry<16, 4>;
-using Segment = Geometry<32, 4>;       // All wider rows.
-using ShortSegment = Geometry<32, 3>;  // A Segment less a vector of zeros, so it gives the same bits.
+
+// A lane holds up to 128 bytes.
+constexpr int most_vectors(int element_size) { return 16 / element_size; }
 
 struct StatsParams {
   In x;
@@ -202,10 +204,12 @@ struct StatsParams {
   float* rsigma;
   std::int64_t rows;
   int cols;
-  Divisor segments;
+  RowGeometry geometry;
   float inverse_cols;
   float epsilon;
   DType dtype;
+  bool streams;      // x leaves L2 first once it is read. The residual always does.
+  bool streams_sum;  // So does the sum, once it is written.
 };
 
 struct NormRowsParams {
@@ -213,7 +217,6 @@ struct NormRowsParams {
   Weights weights;
   SinkFormat format;
   SinkTarget target;
-  bool read_again;  // By a second pass, so L2 should keep the sum.
   Start start;
   In addend;  // Like x, and added to z.
 };
@@ -225,14 +228,14 @@ constexpr int staged_bytes(int cols, int element_size, bool aligned) {
 
 // For each SM. Unless rows are aligned and 16-bit, two would be short of registers, L1 and L2 alike.
 constexpr int lookahead_blocks(bool packed) { return packed ? 2 : 1; }
-inline constexpr int kMostSlots = 4;
+inline constexpr int kMostSlots = 64;
 
 struct NormTilesParams {
   StatsParams stats;
   TileParams tiles;
   RowStats* published;
   std::uint32_t* ticket;  // Starts at all ones, like `published`.
-  int slots;              // Pieces that each group of lanes has on their way at once.
+  int slots;              // Segments that are on their way at once. They fill whole warps.
   int first_slot;         // Their place in dynamic shared memory, after the stage.
   std::uint32_t lead;     // Tiles by which the statistics run ahead; at least all those that share its rows.
 };
@@ -240,29 +243,34 @@ struct NormTilesParams {
 inline constexpr int kStagedThreads = 512;
 inline constexpr int kGeneralThreads = 1024;
 
-// How norm backward spreads a row over threads, by width. A narrow row gives each thread one vector, and a
-// thread takes several rows at once.
-enum class Staging : std::uint8_t { Narrow, Usual, Wide };
-
-// The vectors of x, and of dz, that a thread has in one batch.
-constexpr int staged_vectors(DType dtype, Staging staging) {
-  if (staging == Staging::Wide) return dtype == DType::F32 ? 4 : 5;
-  return dtype == DType::F32 ? 2 : 4;
-}
-
-// What a warp, or for narrow rows half of one, has in shared memory of one batch: x, dz and add of each row,
-// after a cache line for the statistics.
-struct StagedBatch {
+// How the staged kernel of norm backward spreads a batch over a group of lanes. In a narrow row each lane has
+// one vector, and takes several rows at once.
+struct Staging {
   int lanes;
   int rows;
-  int vectors;  // For each lane, in each row.
+  int vectors;  // The most for each lane, in each row.
+
+  friend constexpr bool operator==(const Staging&, const Staging&) = default;
+};
+
+// By rising width. The last two may have several warps for a row.
+constexpr std::array<Staging, 6> stagings(DType dtype) {
+  const int usual = dtype == DType::F32 ? 2 : 4;
+  const int wide = dtype == DType::F32 ? 4 : 5;
+  return {{{8, usual, 1}, {16, usual, 1}, {8, 1, usual}, {16, 1, usual}, {32, 1, usual}, {32, 1, wide}}};
+}
+constexpr Staging usual_staging(DType dtype) { return stagings(dtype)[4]; }
+constexpr Staging wide_staging(DType dtype) { return stagings(dtype)[5]; }
+
+// What a group of lanes has in shared memory of one batch: x, dz and add of each row, after a cache line for
+// the statistics.
+struct StagedBatch {
+  int rows;
   int run_bytes;
 
   constexpr StagedBatch(DType dtype, Staging staging, bool aligned)
-      : lanes(staging == Staging::Narrow ? 16 : 32),
-        rows(staging == Staging::Narrow ? staged_vectors(dtype, staging) : 1),
-        vectors(staged_vectors(dtype, staging) / rows),
-        run_bytes(staged_bytes(lanes * vectors * kVec, size_of(dtype), aligned)) {}
+      : rows(staging.rows),
+        run_bytes(staged_bytes(staging.lanes * staging.vectors * kVec, size_of(dtype), aligned)) {}
 
   [[nodiscard]] constexpr int offset(int matrix, int row = 0) const {
     return 128 + (matrix * rows + row) * run_bytes;
@@ -282,7 +290,7 @@ struct NormBackwardParams {
   std::int64_t rows;
   int cols;
   float inverse_cols;
-  int held;  // General kernel: `staged_vectors`, to sum in the staged kernel's order.
+  int held;  // The vectors that a lane takes of a row, in each round.
   DType x_dtype;
   DType dz_dtype;
   DType add_dtype;

@@ -1,15 +1,14 @@
 #include "cuda/engine.hpp"
-#include "cuda/tuning.hpp"
+#include "cuda/policy/others.hpp"
 
 namespace fuse8::cuda {
 
 void reduce_columns(const Queue& queue, ReduceParams params) {
   if (params.plane_count == 0 || params.cols == 0) return;
-  const int across = tuning::reduce_lanes_across(params.rows, params.cols * params.plane_count);
-  const std::int64_t groups = numerics::ceil_div(params.cols, std::int64_t{4} * across);
-  params.across_bits = std::countr_zero(static_cast<unsigned>(across));
-  params.groups = static_cast<std::uint32_t>(groups);
-  queue.launch(reduce_kernel(), {groups * params.plane_count, kReduceThreads}, params);
+  const auto choice = policy::reduction(queue.card(), {params.rows, params.cols}, params.plane_count);
+  params.across_bits = choice.across_bits;
+  params.groups = choice.groups;
+  queue.launch(reduce_kernel(), choice.launch, params);
 }
 
 void finish_dbias(const Queue& queue, const ColumnSums& dbias, std::int64_t tile_rows, const float* factor,

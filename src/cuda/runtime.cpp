@@ -11,7 +11,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/tuning.hpp"
+#include "cuda/hooks.hpp"
 
 namespace fuse8::cuda {
 namespace {
@@ -32,6 +32,12 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
+// Two transfers for each cycle of a clock in kHz, on a bus in bits.
+int gigabytes_per_second(int device) {
+  return static_cast<int>(std::int64_t{attribute(cudaDevAttrMemoryClockRate, device)} *
+                          attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 4'000'000);
+}
+
 // Finding the cards creates no context.
 struct Machine {
   Machine() {
@@ -43,7 +49,8 @@ struct Machine {
       cards.push_back({10 * attribute(cudaDevAttrComputeCapabilityMajor, d) +
                            attribute(cudaDevAttrComputeCapabilityMinor, d),
                        attribute(cudaDevAttrMultiProcessorCount, d),
-                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, d)});
+                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, d), gigabytes_per_second(d),
+                       &knob_overrides});
     }
     code_version = std::vector<std::atomic<int>>(cards.size());
   }
@@ -82,14 +89,28 @@ void allow_all_shared(const void* kernel, const Card& card, bool again = false) 
   thread_local std::array<Key, 251> allowed{};
   Key& slot = allowed[(reinterpret_cast<std::uintptr_t>(kernel) + reinterpret_cast<std::uintptr_t>(&card)) %
                       allowed.size()];
-  const Key key{kernel, &card, shared_limit(card)};
+  const Key key{kernel, &card, card.shared_limit()};
   if (slot == key && !again) return;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int most = shared_limit(card) - static_cast<int>(attributes.sharedSizeBytes);
+  const int most = card.shared_limit() - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
         "asking for shared memory");
   slot = key;
+}
+
+void observe(const void* kernel, Footprint stated) {
+  const char* name = nullptr;
+  check(cudaFuncGetName(&name, kernel), "reading a kernel's name");
+  cudaFuncAttributes found{};
+  check(cudaFuncGetAttributes(&found, kernel), "loading a kernel");
+  if (found.numRegs > stated.registers ||
+      static_cast<int>(found.sharedSizeBytes) > stated.static_shared_bytes) {
+    fail<DeviceError>(
+        "{}: it has {} registers and {} bytes of static shared memory, but its launch states {} and {}", name,
+        found.numRegs, found.sharedSizeBytes, stated.registers, stated.static_shared_bytes);
+  }
+  launch_observer(name);
 }
 
 // With a driver that our runtime cannot use, the program may still have device memory, which must not be
@@ -138,8 +159,6 @@ Memory memory_at(const void* pointer) {
 }  // namespace
 
 const Card& card(Device device) { return machine().cards[device.index()]; }
-
-int shared_limit(const Card& card) { return std::min(card.shared_bytes, 1024 * tuned(Knob::SharedKb, 1024)); }
 
 void check_usable(const char* operation, Device device) {
   const std::vector<Card>& cards = machine().cards;
@@ -191,14 +210,14 @@ Queue::Queue(Device device, const Context& context, const Doubt& doubt)
       stream_(context.stream),
       noop_(context.noop),
       sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
-      // Blocks that start early would take up the room that a budget leaves.
-      dependent_launch_(sm_budget_ == 0 && tuned(Knob::Overlap, true) &&
+      // Blocks that wait for their predecessor would take up the room that a budget leaves.
+      dependent_launch_(sm_budget_ == 0 && card_.tuned(Knob::Overlap, true) &&
                         code_version(device) >= kFirstWithDependentLaunch),
       doubt_(doubt) {}
 
-void Queue::launch(const void* kernel, Shape shape, const void* params) const {
+void Queue::launch(const void* kernel, const Launch& shape, const void* params) const {
   if (shape.shared_bytes > kSafeSharedBytes) allow_all_shared(kernel, card_);
-  std::int64_t most = doubt_.unlikely ? tuning::unlikely_blocks(card_.sm_count) : 0x7FFFFFFF;
+  std::int64_t most = doubt_.unlikely ? policy::unlikely_blocks(card_) : kMostBlocks;
   if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
     int resident = 0;
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, shape.threads * shape.thread_rows,
@@ -225,11 +244,7 @@ void Queue::launch(const void* kernel, Shape shape, const void* params) const {
     status = cudaLaunchKernelExC(&config, kernel, arguments);
   }
   check(status, "launching a kernel");
-  if (launch_observer != nullptr) {
-    const char* name = nullptr;
-    check(cudaFuncGetName(&name, kernel), "reading a kernel's name");
-    launch_observer(name);
-  }
+  if (launch_observer != nullptr) observe(kernel, shape.footprint);
 }
 
 const char* architectures() { return FUSE8_CUDA_ARCHITECTURES; }

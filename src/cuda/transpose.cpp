@@ -1,12 +1,13 @@
 #include "cuda/describe.hpp"
 #include "cuda/engine.hpp"
+#include "cuda/policy/tiles.hpp"
 
 namespace fuse8::cuda {
 
 void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const View& out,
                            const ColumnSums& dbias, const Context& context) const {
   const Queue queue(x.device, context);
-  const TileGrid grid = to_grid({x.rows, x.cols}, tuning::tile_step(x.rows, pitch_of(out), size_of(x.dtype)));
+  const policy::Tiles choice = policy::transpose(queue.card(), x, out, dbias.out.present());
   if (x.rows > 0 && x.cols > 0) {
     const TransposeParams params{
         .x = to_in(x),
@@ -14,20 +15,12 @@ void CudaEngine::transpose(const ConstView& x, const float* scale_inv, const Vie
         .rows = x.rows,
         .cols = x.cols,
         .dtype = x.dtype,
-        .grid = grid,
+        .grid = choice.grid,
         .partials = dbias.out.present() ? workspace_start<float>(context.workspace) : nullptr,
-        .start =
-            queue.start({tile_count_of(grid), 4, tile_bytes(x.dtype), tuning::transpose_reach(x.dtype)})};
-    const auto kernel = transpose_kernel(size_of(x.dtype), aligned(x));
-
-    Shape shape = tile_shape(tile_count_of(grid), size_of(x.dtype), true);
-    if (aligned(x) && grid.step == kTile)
-      shape.shared_bytes =
-          std::max(shape.shared_bytes,
-                   tuning::transpose_shared_bytes(shape.blocks, queue.card().sm_count, dbias.out.present()));
-    queue.launch(kernel, shape, params);
+        .start = queue.start(choice.launch)};
+    queue.launch(transpose_kernel(size_of(x.dtype), choice.variant.aligned), choice.launch, params);
   }
-  finish_dbias(queue, dbias, x.rows > 0 ? grid.down : 0, scale_inv, context);
+  finish_dbias(queue, dbias, x.rows > 0 ? choice.grid.down : 0, scale_inv, context);
 }
 
 void CudaEngine::swap_first_dims(const ConstView& x, std::int64_t first, std::int64_t second, const View& out,

@@ -18,8 +18,10 @@ struct Library {
 const Library& library();
 
 // A graph for one exact shape, or the reason why there is none.
-class Plan : public NormPlan {
+class Plan {
  public:
+  virtual ~Plan() = default;
+
   std::string refusal;  // Empty when cuDNN can serve the call.
   std::size_t workspace_bytes = 0;
 };

@@ -103,8 +103,7 @@ void forward_with_current_scaling(const plan::Route& route, const NormForward& a
   engine.reset_amax({&args.z.amax, 1}, args.x.device, context);
   NormForward first = args;
   first.z = ops::amax_pass(args.z.amax);
-  plan::select("norm_forward", first, {.kind = options.kind, .backend = Backend::Native}, context)
-      .run(first, options, context);
+  engine.norm(first, options, context);
   const Normalized normalized{.x = args.sum.present() ? ConstView(args.sum) : args.x,
                               .gamma = args.gamma,
                               .beta = args.beta,

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "cuda/knobs.hpp"
-#include "plan/registry.hpp"
+#include "cuda/hooks.hpp"
 
 namespace fuse8::detail {
 
@@ -19,13 +18,8 @@ void set_knob(std::string_view name, int value) {
     fail("set_knob: name is \"{}\", but it must be one of {}", name, names);
   }
   cuda::knob_overrides.at(found - cuda::kKnobNames.begin()) = value < 0 ? std::nullopt : std::optional(value);
-  plan::Registry::instance().clear();
 }
 
 void observe_launches(void (*observer)(const char* kernel)) { cuda::launch_observer = observer; }
-
-std::size_t plan_count() { return plan::Registry::instance().size(); }
-
-std::size_t plan_capacity() { return plan::Registry::kCapacity; }
 
 }  // namespace fuse8::detail

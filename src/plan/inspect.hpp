@@ -20,10 +20,6 @@ FUSE8_API void set_knob(std::string_view name, int value);
 // Gets the mangled name of each CUDA kernel that is launched, until it is null. No call may be in progress.
 FUSE8_API void observe_launches(void (*observer)(const char* kernel));
 
-// How many plans the registry holds, and the most that it ever will.
-FUSE8_API std::size_t plan_count();
-FUSE8_API std::size_t plan_capacity();
-
 // Static memory of that device, for guesses. No allocator knows of it, and it outlives every captured graph.
 FUSE8_API std::span<float> spare_floats(Device device);
 

@@ -1,4 +1,4 @@
-// What a norm's plan may depend on.
+// What a cuDNN plan may depend on.
 #pragma once
 
 #include <array>
@@ -11,10 +11,10 @@ namespace fuse8::plan {
 
 struct Key {
   std::int64_t cols = 0;
-  std::int64_t rows = 0;  // cuDNN only: its graphs fix the row count, and native plans serve any.
-  int device = -1;        // The CUDA ordinal, or -1 for the CPU.
+  std::int64_t rows = 0;
+  int device = 0;
   int sm_budget = 0;
-  // Direction, back end, options, and each view's presence and dtype: one byte each.
+  // Direction, options, and each view's presence and dtype: one byte each.
   std::array<std::uint8_t, 16> traits{};
 
   friend bool operator==(const Key&, const Key&) = default;
@@ -24,8 +24,7 @@ struct KeyHash {
   std::size_t operator()(const Key& key) const;
 };
 
-// `backend` is Native or Cudnn.
-Key make_key(Backend backend, const NormForward& args, const NormOptions& options, int sm_budget);
-Key make_key(Backend backend, const NormBackward& args, const NormOptions& options, int sm_budget);
+Key make_key(const NormForward& args, const NormOptions& options, int sm_budget);
+Key make_key(const NormBackward& args, const NormOptions& options, int sm_budget);
 
 }  // namespace fuse8::plan

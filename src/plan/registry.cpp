@@ -35,10 +35,4 @@ std::size_t Registry::size() const {
   return entries_.size();
 }
 
-void Registry::clear() {
-  const std::lock_guard lock(mutex_);
-  index_.clear();
-  entries_.clear();
-}
-
 }  // namespace fuse8::plan

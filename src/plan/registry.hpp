@@ -1,4 +1,4 @@
-// The process's norm plans. When it is full, the plan that was used longest ago makes room.
+// The process's cuDNN plans. When it is full, the plan that was used longest ago makes room.
 #pragma once
 
 #include <list>
@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/engine.hpp"
+#include "cudnn/backend.hpp"
 #include "plan/key.hpp"
 
 namespace fuse8::plan {
@@ -15,7 +15,7 @@ namespace fuse8::plan {
 class Registry {
  public:
   // Shared, so that a plan outlives its eviction for as long as a call is using it.
-  using Plan = std::shared_ptr<const NormPlan>;
+  using Plan = std::shared_ptr<const cudnn::Plan>;
   static constexpr std::size_t kCapacity = 512;
 
   static Registry& instance();
@@ -28,7 +28,6 @@ class Registry {
   }
 
   std::size_t size() const;
-  void clear();
 
  private:
   using Entries = std::list<std::pair<Key, Plan>>;

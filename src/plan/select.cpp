@@ -33,9 +33,8 @@ CudnnPlan try_cudnn(const char* operation, const Args& args, const NormOptions& 
   }
   CudnnPlan plan;
   try {
-    plan = std::static_pointer_cast<const cudnn::Plan>(
-        Registry::instance().get(make_key(Backend::Cudnn, args, options, sm_budget),
-                                 [&] { return cudnn::plan(args, options, sm_budget); }));
+    plan = Registry::instance().get(make_key(args, options, sm_budget),
+                                    [&] { return cudnn::plan(args, options, sm_budget); });
   } catch (const DeviceError&) {
     if (options.backend == Backend::Cudnn) throw;
     return nullptr;
@@ -59,13 +58,8 @@ const ChainEngine& chain_engine(const char* operation, Device device) {
 
 template <class Args>
 Route select(const char* operation, const Args& args, const NormOptions& options, const Context& context) {
-  const Engine& engine = native_engine(operation, args.x.device);
-  if (CudnnPlan plan = try_cudnn(operation, args, options, context.sm_budget, &context)) {
-    return {engine, std::move(plan), Backend::Cudnn};
-  }
-  const Key key = make_key(Backend::Native, args, options, context.sm_budget);
-  return {engine, Registry::instance().get(key, [&] { return engine.plan(args, context.sm_budget); }),
-          Backend::Native};
+  return {native_engine(operation, args.x.device),
+          try_cudnn(operation, args, options, context.sm_budget, &context)};
 }
 
 template <class Args>

@@ -1,4 +1,4 @@
-// Chooses the back end of a validated call, and fetches its plan.
+// Chooses the back end of a validated call, and fetches cuDNN's plan.
 #pragma once
 
 #include <memory>
@@ -15,36 +15,22 @@ const ChainEngine& chain_engine(const char* operation, Device device);
 
 class Route {
  public:
-  Route(const Engine& engine, std::shared_ptr<const NormPlan> plan, Backend backend)
-      : engine_(&engine), plan_(std::move(plan)), backend_(backend) {}
+  // Without a plan, the engine runs the call.
+  Route(const Engine& engine, std::shared_ptr<const cudnn::Plan> plan)
+      : engine_(&engine), plan_(std::move(plan)) {}
 
   [[nodiscard]] const Engine& engine() const { return *engine_; }
-  [[nodiscard]] Backend backend() const { return backend_; }
-  [[nodiscard]] std::size_t cudnn_workspace_bytes() const {
-    return backend_ == Backend::Cudnn ? cudnn_plan().workspace_bytes : 0;
-  }
+  [[nodiscard]] Backend backend() const { return plan_ ? Backend::Cudnn : Backend::Native; }
+  [[nodiscard]] std::size_t cudnn_workspace_bytes() const { return plan_ ? plan_->workspace_bytes : 0; }
 
   template <class Args>
   void run(const Args& args, const NormOptions& options, const Context& context) const {
-    if (backend_ == Backend::Cudnn) {
-      cudnn::norm(cudnn_plan(), args, options, context);
-    } else {
-      engine_->norm(*plan_, args, options, context);
-    }
-  }
-
-  // For a native plan. See `Engine::norm_and_add`.
-  [[nodiscard]] bool run_and_add(const NormForward& args, const ConstView& addend, const NormOptions& options,
-                                 const Context& context) const {
-    return engine_->norm_and_add(*plan_, args, addend, options, context);
+    plan_ ? cudnn::norm(*plan_, args, options, context) : engine_->norm(args, options, context);
   }
 
  private:
-  [[nodiscard]] const cudnn::Plan& cudnn_plan() const { return static_cast<const cudnn::Plan&>(*plan_); }
-
   const Engine* engine_;
-  std::shared_ptr<const NormPlan> plan_;
-  Backend backend_;
+  std::shared_ptr<const cudnn::Plan> plan_;
 };
 
 // Both exist for NormForward and NormBackward, and throw when `Backend::Cudnn` cannot be had.

@@ -1,4 +1,4 @@
-// cuDNN, the choice between back ends, the plan registry and what the library says about the machine.
+// cuDNN, the choice between back ends, and what the library says about the machine.
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -7,7 +7,6 @@
 
 #include "harness/norms.hpp"
 #include "harness/target.hpp"
-#include "plan/inspect.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -175,47 +174,6 @@ TEST_P(Backends, PreferCudnnFallsBack) {
   check_norm(device(), ForwardSpec{.shape = kShape, .options = kOptions, .residual = Residual::Separate});
   check_norm(device(), ForwardSpec{.shape = kShape, .options = kOptions, .z = {.scaling = Scaling::Block1D}});
   check_norm(device(), BackwardSpec{.shape = kShape, .options = kOptions, .accumulate = true});
-}
-
-// Looks a plan up without any memory.
-void find_plan(Device device, Index rows, Index cols, int sm_budget = 0) {
-  const View matrix(nullptr, DType::BF16, rows, cols, device);
-  const NormForward args{.x = matrix,
-                         .gamma = View(nullptr, DType::BF16, 1, cols, device),
-                         .z = {.rowwise = matrix},
-                         .rsigma = View(nullptr, DType::F32, 1, rows, device)};
-  norm_backend(args, {.kind = Norm::Rms}, {.sm_budget = sm_budget});
-}
-
-// Setting a knob empties the registry. A full one could not be seen to grow.
-void forget_plans() {
-  detail::set_knob(detail::knob_names().at(0), -1);
-  ASSERT_EQ(detail::plan_count(), 0U);
-}
-
-TEST_P(Backends, AMillionRowCountsShareOnePlan) {
-  forget_plans();
-  for (Index rows = 1; rows <= 1000000; ++rows) find_plan(device(), rows, 4096);
-  EXPECT_EQ(detail::plan_count(), 1U);
-  find_plan(device(), 1, 4096, 8);
-  EXPECT_EQ(detail::plan_count(), 2U) << "each SM budget has its own plan";
-}
-
-TEST_P(Backends, TheRegistryStaysBoundedUnderThreads) {
-  forget_plans();
-  const auto churn = [where = device()](Index first) {
-    std::size_t most = 0;
-    for (Index k = 0; k < 2 * static_cast<Index>(detail::plan_capacity()); ++k) {
-      find_plan(where, 8, first + k);
-      most = std::max(most, detail::plan_count());
-    }
-    return most;
-  };
-  std::deque<std::future<std::size_t>> threads;
-  for (const Index first : {1, 1, 200, 5000}) threads.push_back(std::async(std::launch::async, churn, first));
-  // Meanwhile its plan may be evicted under a running call.
-  for (int run = 0; run < 10; ++run) check_norm(device(), ForwardSpec{.shape = kShape});
-  for (std::future<std::size_t>& thread : threads) EXPECT_EQ(thread.get(), detail::plan_capacity());
 }
 
 TEST_P(Backends, WorkspaceSizesNeedNoPointers) {

@@ -132,11 +132,13 @@ TEST_P(EveryKernel, Lists) {
   }
 }
 
-// Four tiny rows, a short row, one segment, several, and two for each warp.
+// Several rows for 8 and 16 lanes, a row for 4 and 8, one segment, and several. Few aligned rows with no
+// residual have a kernel of their own.
 TEST_P(EveryKernel, NormRows) {
   std::size_t turn = 0;
   for (const Access access : kAccesses) {
-    for (const Shape shape : {Shape{35, 72}, Shape{9, 264}, Shape{5, 520}, Shape{3, 2056}, Shape{2, 16392}}) {
+    for (const Shape shape : {Shape{35, 40}, Shape{35, 72}, Shape{9, 168}, Shape{9, 264}, Shape{5, 1048},
+                              Shape{3, 2056}, Shape{2, 16392}}) {
       Arena arena = bare_arena();
       check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
                                     .options = {.kind = kNorms[turn % 2]},
@@ -171,12 +173,12 @@ TEST_P(EveryKernel, NormTiles) {
   }
 }
 
-// Half a warp, a warp, a team, the wide staging, and the general kernel with its sums on chip and off it.
+// Each staging, and the general kernel with its sums on chip and off it.
 TEST_P(EveryKernel, NormBackward) {
   for (const Access access : kAccesses) {
     const Index wide = access.dtype == DType::F32 ? 8200 : 16392;
-    for (const Shape shape :
-         {Shape{37, 72}, Shape{19, 136}, Shape{7, 1048}, Shape{2, wide}, Shape{2, 20488}, Shape{2, 30008}}) {
+    for (const Shape shape : {Shape{37, 40}, Shape{37, 72}, Shape{19, 136}, Shape{19, 264}, Shape{7, 1048},
+                              Shape{2, wide}, Shape{2, 20488}, Shape{2, 30008}}) {
       for (const Norm kind : kNorms) {
         if (shape.cols > wide && kind == Norm::Rms) continue;  // The general kernel serves both.
         Arena arena = bare_arena();

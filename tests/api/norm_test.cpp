@@ -23,6 +23,10 @@ constexpr Shape kAlignedAndRagged[] = {{144, 272}, {131, 141}};
 // A row for a warp, for a block and for several passes, each with and without vectors.
 constexpr Shape kNarrowAndWide[] = {{37, 264}, {37, 141}, {16, 4096}, {5, 4099}, {3, 18432}, {2, 40001}};
 
+// One for each way to spread a row over lanes: parts of a warp, an odd number of vectors, a short last
+// segment.
+constexpr Index kEachGeometry[] = {56, 104, 168, 256, 328, 520, 1160, 2312, 4616};
+
 constexpr OutputSpec kRowwiseF32{.dtype = DType::F32, .directions = Directions::Rows};
 constexpr OutputSpec kRowwiseBf16{.dtype = DType::BF16, .directions = Directions::Rows};
 
@@ -176,6 +180,26 @@ TEST_P(NormForwardTest, SameBitsInAnyBatch) {
                    {1, 600});
 }
 
+// On a GPU these are the kernel for few rows, the row kernel, the lookahead kernel, and the unaligned ones.
+TEST_P(NormForwardTest, SameBitsInEveryKernel) {
+  for (const Index width : kEachGeometry) {
+    for (const DType dtype : {DType::BF16, DType::F32}) {
+      ForwardSpec spec{.shape = {300, width}, .dtype = dtype, .z = kRowwiseF32};
+      check_in_batches(device(), spec, {3});
+      Snapshot wanted;
+      for (const int way : {0, 1, 2, 3}) {
+        spec.sm_budget = way % 2;
+        const Trace trace(describe(spec));
+        Arena arena(device(), {Layout{.offset = way / 2}});
+        const Forward call(arena, spec);
+        call();
+        if (way == 0) wanted = arena.snapshot();
+        expect_same_bits(arena.snapshot(), wanted);
+      }
+    }
+  }
+}
+
 TEST_P(NormForwardTest, SameBitsWithAnySmBudget) {
   for (const Shape shape : {Shape{1040, 264}, Shape{777, 141}, Shape{272, 4096}, Shape{19, 18432}}) {
     for (const OutputSpec& z : {OutputSpec{}, kRowwiseBf16, OutputSpec{.scaling = Scaling::MXFP8}}) {
@@ -297,6 +321,25 @@ TEST_P(NormBackwardTest, SameBitsInAnyBatch) {
   check_in_batches(device(), BackwardSpec{.shape = {7, 7168}, .options = {.kind = Norm::Rms}, .add = true},
                    {1, 700});
   check_in_batches(device(), BackwardSpec{.shape = {3, 18432}}, {1, 200});
+}
+
+// On a GPU, most unaligned rows take the general kernel.
+TEST_P(NormBackwardTest, SameDxInEveryKernel) {
+  for (const Index width : kEachGeometry) {
+    for (const DType dtype : {DType::BF16, DType::F32}) {
+      Codes wanted;
+      for (const int offset : {0, 1}) {
+        const BackwardSpec spec{.shape = {300, width}, .dtype = dtype, .dz = dtype};
+        const Trace trace(describe(spec));
+        Arena arena(device(), {Layout{.offset = offset}});
+        const Backward call(arena, spec);
+        call();
+        call.check();
+        if (offset == 0) wanted = call.dx->codes();
+        expect_codes(*call.dx, wanted);
+      }
+    }
+  }
 }
 
 // The budget may change the order of the column sums, but not dx.

@@ -3,18 +3,13 @@
 #include "chain/operand.hpp"
 #include "chain/value.hpp"
 #include "core/workspace.hpp"
-#include "plan/select.hpp"
 
 namespace fuse8::chain {
 namespace {
 
 template <class Args>
 void launch_norm(Pass& pass, const Args& args, const NormOptions& options, std::size_t workspace_bytes) {
-  pass.launch(
-      [&](const Context& context) {
-        plan::select(pass.options().name.c_str(), args, options, context).run(args, options, context);
-      },
-      workspace_bytes);
+  pass.launch([&](const Context& context) { pass.engine().norm(args, options, context); }, workspace_bytes);
 }
 
 // The first emission takes the statistics, and any other reads them.
@@ -34,9 +29,8 @@ class Normalizing final : public Castable {
       args.z = {.rowwise = out.view};
       pass.launch(
           [&](const Context& context) {
-            const plan::Route route = plan::select(pass.options().name.c_str(), args, norm.options_, context);
-            if (route.run_and_add(args, addend.view, norm.options_, context)) return;
-            route.run(args, norm.options_, context);
+            if (pass.engine().norm_and_add(args, addend.view, norm.options_, context)) return;
+            pass.engine().norm(args, norm.options_, context);
             if (norm.rows > 0) pass.chain_engine().add({out.view, addend.view}, {}, out.view, context);
           },
           norm_forward_workspace_bytes(norm.rows));
@@ -107,7 +101,7 @@ class NormGradient final : public Value {
 class NormStep final : public PlannedStep, public Replayable {
  public:
   NormStep(const step::Norm& step, Planner& planner)
-      : options_{step.kind, step.epsilon, step.gamma_mode, Backend::Native}, input_(planner.value) {
+      : options_{step.kind, step.epsilon, step.gamma_mode}, input_(planner.value) {
     check(step, planner);
     if (step.residual) {
       residual_ = planner.add_matrix("residual", input_.dtype);

@@ -20,18 +20,20 @@ struct alignas(16) Moments {
   float count;
 };
 
-template <int kLanes, int kFirstOffset = 1>
-__device__ __forceinline__ float lane_sum(float value) {
+template <int kFirstOffset = 1>
+__device__ __forceinline__ float lane_sum(int lanes, float value) {
 #pragma unroll
-  for (int offset = kFirstOffset; offset < kLanes; offset *= 2)
-    value += __shfl_xor_sync(kAllLanes, value, offset);
+  for (int offset = kFirstOffset; offset < 32; offset *= 2) {
+    // No group has fewer than 4 lanes.
+    if (offset < 4 || offset < lanes) value += __shfl_xor_sync(kAllLanes, value, offset);
+  }
   return value;
 }
 
 // `lane_sum` of `N` values at once, with the same bits in far fewer shuffles: at each step a lane passes on
 // half of what it has. Lane k ends with the sum of value k % N.
-template <int kLanes, int N>
-__device__ __forceinline__ float lane_sums(float (&values)[N]) {
+template <int N>
+__device__ __forceinline__ float lane_sums(int lanes, float (&values)[N]) {
 #pragma unroll
   for (int offset = 1; offset < N; offset *= 2) {
     const bool upper = (thread_x() & offset) != 0;
@@ -41,7 +43,7 @@ __device__ __forceinline__ float lane_sums(float (&values)[N]) {
       values[n] = (upper ? values[n + offset] : values[n]) + passed;
     }
   }
-  return lane_sum<kLanes, N>(values[0]);
+  return lane_sum<N>(lanes, values[0]);
 }
 
 // Half a warp merges a row's segments: lane k takes segments k, k + 16, and so on.
@@ -57,7 +59,7 @@ class Merger {
     squares_ += numerics::mad(shift, moved + part.sum, part.squares);
   }
   __device__ __forceinline__ Moments total(float pivot) const {
-    return {pivot, lane_sum<kLanes>(sum_), lane_sum<kLanes>(squares_), 0.0F};
+    return {pivot, lane_sum(kLanes, sum_), lane_sum(kLanes, squares_), 0.0F};
   }
 
  private:
@@ -65,16 +67,12 @@ class Merger {
   float squares_ = 0.0F;
 };
 
-// For a row whose segments, at most 16 times `kSteps`, are all at hand.
-template <int kSteps>
+// For a row whose segments, at most 16, are all at hand.
 __device__ __forceinline__ Moments merge_segments(const Moments* segments, unsigned count) {
   const float pivot = segments[0].pivot;
+  const unsigned own = threadIdx.x % Merger::kLanes;
   Merger merger;
-#pragma unroll
-  for (int n = 0; n < kSteps; ++n) {
-    const unsigned k = n * Merger::kLanes + threadIdx.x % Merger::kLanes;
-    if (k < count) merger.add(pivot, segments[k]);
-  }
+  if (own < count) merger.add(pivot, segments[own]);
   return merger.total(pivot);
 }
 
@@ -89,148 +87,149 @@ __device__ __forceinline__ void store_stats(const StatsParams& params, std::int6
   params.rsigma[row] = stats.rsigma;
 }
 
-// One lane's part of one segment.
-template <VectorAccess Access, class Shape>
+// The place of one lane's part of one segment. `kLanes` is the geometry's, or 0 for a kernel that serves
+// several.
+template <VectorAccess Access, int kLanes, int kMostVectors>
 class Piece {
  public:
   using Raw = typename Access::Raw;
-  Raw raw[Shape::kVectors];
 
   __device__ __forceinline__ void locate(const StatsParams& params, std::int64_t row, int segment,
                                          bool wanted) {
+    lanes_ = kLanes > 0 ? kLanes : params.geometry.lanes;
+    vectors_ = kMostVectors > 1 ? params.geometry.vectors : 1;
+    const int first = segment * vectors_ * step();
     row_ = row;
-    col_ = pinned(segment * Shape::kCols + lane() * kVec);
-    left_ = wanted ? params.cols - col_ : kNoRow;
+    col_ = pinned(first + lane() * kVec);
+    left_ = wanted ? min(params.cols, first + vectors_ * step()) - col_ : kNoRow;
   }
 
-  __device__ __forceinline__ int col(int v) const { return col_ + v * Shape::kStep; }
-  __device__ __forceinline__ int count(int v) const { return left_ - v * Shape::kStep; }
-  __device__ __forceinline__ bool has(int v) const { return left_ > v * Shape::kStep; }
+  // What follows from a copy is worked out anew, and so takes no registers until then.
+  __device__ __forceinline__ Piece fresh() const {
+    Piece other = *this;
+    other.lanes_ = kLanes > 0 ? kLanes : pinned(lanes_);
+    other.col_ = pinned(col_);
+    return other;
+  }
+
+  // The same columns of a later row.
+  __device__ __forceinline__ Piece in_row(const StatsParams& params, unsigned row) const {
+    Piece other = *this;
+    other.row_ = row;
+    if (row >= static_cast<unsigned>(params.rows)) other.left_ = kNoRow;
+    return other;
+  }
+
+  __device__ __forceinline__ int lanes() const { return kLanes > 0 ? kLanes : lanes_; }
+  // The same in the whole block, so a branch on it skips the vector's work.
+  __device__ __forceinline__ bool in_geometry(int v) const { return v == 0 || v < vectors_; }
+  __device__ __forceinline__ int col(int v) const { return col_ + v * step(); }
+  __device__ __forceinline__ int count(int v) const { return left_ - v * step(); }
+  __device__ __forceinline__ bool has(int v) const { return left_ > v * step(); }
+  // In 64 bits, so that a constant step becomes an instruction's offset.
+  __device__ __forceinline__ std::int64_t wide_col(int v) const { return std::int64_t{col_} + v * step(); }
 
   template <class Matrix>
   __device__ __forceinline__ auto address(const Matrix& matrix, int size, int v) const {
-    return matrix.data + row_ * matrix.pitch + std::int64_t{col_} * size + v * Shape::kStep * size;
+    return matrix.data + row_ * matrix.pitch + std::int64_t{col_} * size + v * step() * size;
   }
 
-  __device__ __forceinline__ void load(const StatsParams& params, const In& matrix, CachePolicy policy) {
-#pragma unroll
-    for (int v = 0; v < Shape::kVectors; ++v) {
-      const char* at = address(matrix, element_size<Access>(params.dtype), v);
-      raw[v] =
-          Access::load(params.dtype, {at, Access::kAligned ? int{has(v)} : count(v), matrix.end}, policy);
-    }
+  __device__ __forceinline__ Raw load(const StatsParams& params, const In& matrix, int v,
+                                      CachePolicy policy) const {
+    const char* at = address(matrix, element_size<Access>(params.dtype), v);
+    return Access::load(params.dtype, {at, Access::kAligned ? int{has(v)} : count(v), matrix.end}, policy);
   }
 
-  // Replaces x by the rounded sum, and stores that.
-  __device__ __forceinline__ void add(const StatsParams& params, const Piece& residual, CachePolicy policy) {
+  // Stores the rounded sum, and returns it.
+  __device__ __forceinline__ Raw add(const StatsParams& params, int v, const Raw& raw,
+                                     const Raw& residual) const {
     const DType dtype = Access::type(params.dtype);
+    const Vec x = Access::decode(dtype, raw);
+    const Vec other = Access::decode(dtype, residual);
+    const Vec sum = make_vec([&](int k) { return x[k] + other[k]; });
+    store_floats<Access::kAligned>(lanes(), dtype, address(params.sum, size_of(dtype), v), sum, count(v),
+                                   cache_policy(!params.streams_sum));
+    return Access::encode(dtype, sum);
+  }
+
+  // The whole segment's moments, in every lane. `x(v)` gives this piece's vectors.
+  template <bool kCentered, class Vectors>
+  __device__ __forceinline__ Moments moments(Vectors&& x) const {
+    const Vec first = x(0);
+    const float pivot = kCentered ? pivot_from(lane_sum(lanes(), sample(first))) : 0.0F;
+    Deviations own;
 #pragma unroll
-    for (int v = 0; v < Shape::kVectors; ++v) {
-      const Vec x = Access::decode(dtype, raw[v]);
-      const Vec other = Access::decode(dtype, residual.raw[v]);
-      const Vec sum = make_vec([&](int k) { return x[k] + other[k]; });
-      raw[v] = Access::encode(dtype, sum);
-      store_floats<Access::kAligned, Shape::kLanes>(dtype, address(params.sum, size_of(dtype), v), sum,
-                                                    count(v), policy);
+    for (int v = 0; v < kMostVectors; ++v) {
+      if (!in_geometry(v)) break;
+      deviate<kCentered>(own, v, v == 0 ? first : x(v), pivot);
     }
-  }
-
-  __device__ __forceinline__ void decode(const StatsParams& params, Vec (&x)[Shape::kVectors]) const {
-#pragma unroll
-    for (int v = 0; v < Shape::kVectors; ++v) x[v] = Access::decode(params.dtype, raw[v]);
-  }
-
-  // The whole segment's moments, in every lane. `x` is this piece, decoded.
-  template <bool kCentered>
-  __device__ __forceinline__ Moments moments(const Vec (&x)[Shape::kVectors]) const {
-    const float pivot = kCentered ? pivot_from(lane_sum<Shape::kLanes>(sample(x))) : 0.0F;
-    const auto [sum, squares] = deviations<kCentered>(x, pivot);
-    return {pivot, kCentered ? lane_sum<Shape::kLanes>(sum) : 0.0F, lane_sum<Shape::kLanes>(squares),
+    return {pivot, kCentered ? lane_sum(lanes(), own.sum()) : 0.0F, lane_sum(lanes(), own.square()),
             length()};
   }
 
-  // The same for `N` rows that are as long as this one. Lane k gets the moments of row k % N.
-  template <bool kCentered, int N>
-  __device__ __forceinline__ Moments moments_by_lane(const Vec (&rows)[N][Shape::kVectors]) const {
+  // The same for `N` rows of one vector that are as long as this one. Lane k gets the moments of row k % N.
+  template <bool kCentered, int N, class Rows>
+  __device__ __forceinline__ Moments moments_by_lane(Rows&& x) const {
     float sums[N];
     float squares[N];
 #pragma unroll
-    for (int n = 0; n < N; ++n) sums[n] = sample(rows[n]);
-    const float pivot = kCentered ? pivot_from(lane_sums<Shape::kLanes>(sums)) : 0.0F;
+    for (int n = 0; n < N && kCentered; ++n) sums[n] = sample(x(n));
+    const float pivot = kCentered ? pivot_from(lane_sums(lanes(), sums)) : 0.0F;
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      const float of_row = kCentered ? __shfl_sync(kAllLanes, pivot, n, Shape::kLanes) : 0.0F;
-      const float2 own = deviations<kCentered>(rows[n], of_row);
-      sums[n] = own.x;
-      squares[n] = own.y;
+      Deviations own;
+      deviate<kCentered>(own, 0, x(n), kCentered ? __shfl_sync(kAllLanes, pivot, n, N) : 0.0F);
+      sums[n] = own.sum();
+      squares[n] = own.square();
     }
-    return {pivot, kCentered ? lane_sums<Shape::kLanes>(sums) : 0.0F, lane_sums<Shape::kLanes>(squares),
-            length()};
+    return {pivot, kCentered ? lane_sums(lanes(), sums) : 0.0F, lane_sums(lanes(), squares), length()};
   }
 
  private:
-  static __device__ __forceinline__ int lane() { return static_cast<int>(thread_x() % Shape::kLanes); }
+  // A lane's sums of x - pivot and of its square. Two chains of each, so that a warp on its own does not wait
+  // for each addition.
+  struct Deviations {
+    float sums[2] = {};
+    float squares[2] = {};
+    __device__ __forceinline__ float sum() const { return sums[0] + sums[1]; }
+    __device__ __forceinline__ float square() const { return squares[0] + squares[1]; }
+  };
 
+  __device__ __forceinline__ int step() const { return lanes() * kVec; }
+  __device__ __forceinline__ int lane() const { return static_cast<int>(thread_x()) & (lanes() - 1); }
   __device__ __forceinline__ float length() const {
-    return static_cast<float>(max(min(left_ + lane() * kVec, Shape::kCols), 0));
+    return static_cast<float>(max(left_ + lane() * kVec, 0));
   }
 
   // This lane's part of the pivot, and the pivot from all the parts.
-  static __device__ __forceinline__ float sample(const Vec (&x)[Shape::kVectors]) {
-    const Vec& a = x[0];
+  static __device__ __forceinline__ float sample(const Vec& a) {
     return ((a[0] + a[1]) + (a[2] + a[3])) + ((a[4] + a[5]) + (a[6] + a[7]));
   }
   __device__ __forceinline__ float pivot_from(float samples) const {
-    return samples * numerics::fast_reciprocal(fminf(fmaxf(length(), 1.0F), Shape::kStep));
+    return samples * numerics::fast_reciprocal(fminf(fmaxf(length(), 1.0F), static_cast<float>(step())));
   }
 
-  // This lane's sums of x - pivot and of its square.
   template <bool kCentered>
-  __device__ __forceinline__ float2 deviations(const Vec (&x)[Shape::kVectors], float pivot) const {
-    // Two chains, so that a warp on its own does not wait for each addition.
-    float sums[2] = {};
-    float squares[2] = {};
+  __device__ __forceinline__ void deviate(Deviations& own, int v, const Vec& x, float pivot) const {
 #pragma unroll
-    for (int v = 0; v < Shape::kVectors; ++v) {
-#pragma unroll
-      for (int k = 0; k < kVec; ++k) {
-        const bool inside = Access::kAligned ? has(v) : k < count(v);
-        const float deviation = kCentered ? x[v][k] - (inside ? pivot : 0.0F) : x[v][k];
-        sums[k % 2] += deviation;
-        squares[k % 2] = numerics::mad(deviation, deviation, squares[k % 2]);
-      }
+    for (int k = 0; k < kVec; ++k) {
+      const bool inside = Access::kAligned ? has(v) : k < count(v);
+      const float deviation = kCentered ? x[k] - (inside ? pivot : 0.0F) : x[k];
+      own.sums[k % 2] += deviation;
+      own.squares[k % 2] = numerics::mad(deviation, deviation, own.squares[k % 2]);
     }
-    return {sums[0] + sums[1], squares[0] + squares[1]};
   }
 
   std::int64_t row_;
+  int lanes_;
+  int vectors_;
   int col_;
-  int left_;  // Elements from `col_` to the end of the row.
+  int left_;  // Elements from `col_` to the end of the segment.
 };
 
-// Loads the pieces, all in flight together, and adds the residual if there is one. Both terms then leave L2
-// first, since only their sum can be wanted again.
-template <VectorAccess Access, class Shape, int N>
-__device__ __forceinline__ void load_pieces(const StatsParams& params, Piece<Access, Shape> (&pieces)[N],
-                                            bool read_again) {
-  const bool has_residual = params.residual.data != nullptr;
-#pragma unroll
-  for (auto& piece : pieces) piece.load(params, params.x, cache_policy(!has_residual));
-  if (!has_residual) return;
-  constexpr int kFitting = 16 / (Access::kRegisters * Shape::kVectors);
-  constexpr int kAtOnce = kFitting < 1 ? 1 : kFitting;
-#pragma unroll
-  for (int first = 0; first < N; first += kAtOnce) {
-    Piece<Access, Shape> residuals[kAtOnce];
-#pragma unroll
-    for (int n = 0; n < kAtOnce; ++n) {
-      residuals[n] = pieces[first + n];
-      residuals[n].load(params, params.residual, streaming());
-    }
-#pragma unroll
-    for (int n = 0; n < kAtOnce; ++n) pieces[first + n].add(params, residuals[n], cache_policy(read_again));
-  }
-}
+// Unaligned rows have their dtype as a branch, so they need room for the smaller one's vectors.
+template <VectorAccess Access>
+inline constexpr int kVectorsHeld = most_vectors(Access::kAligned ? Access::kRegisters / 2 : 2);
 
 // Calls `body` with whether the norm subtracts the mean, as a constant.
 template <class Body>

@@ -71,10 +71,10 @@ __device__ __forceinline__ char* shift_slot() {
 }
 
 // `store_words` for 8- and 16-bit elements at any address.
-template <int kLanes, int N>
-__device__ __forceinline__ void store_shifted(char* p, const Words<N>& data, int count) {
+template <int N>
+__device__ __forceinline__ void store_shifted(int lanes, char* p, const Words<N>& data, int count) {
   static_assert(4 * N <= kShiftBytes);
-  const int lane = thread_x() % kLanes;
+  const int lane = thread_x() & (lanes - 1);
   char* const run = shift_slot() - lane * kShiftBytes;
   if constexpr (N == 2) {
     reinterpret_cast<uint2*>(run)[lane] = {data.w[0], data.w[1]};
@@ -83,25 +83,27 @@ __device__ __forceinline__ void store_shifted(char* p, const Words<N>& data, int
   }
   __syncwarp();
   char* const to = p - lane * 4 * N;
-  const int bytes = max(min(count + lane * kVec, kLanes * kVec), 0) * (N / 2);
+  const int bytes = max(min(count + lane * kVec, lanes * kVec), 0) * (N / 2);
   const SectorSplit split(to, bytes);
 #pragma unroll
-  for (int first = 0; first < kLanes * 4 * N; first += 8 * kLanes) {
+  for (int part = 0; part < N / 2; ++part) {
+    const int first = part * 8 * lanes;
     const bool wanted = first + 8 * lane < split.body;
     const int offset = wanted ? split.head + first + 8 * lane : 0;
     const Words<2> unit =
         bytes_from(split.head, shared_unit(run + (offset & ~7)), shared_unit(run + ((offset + 7) & ~7)));
     store_global<2>(to + offset, unit.w, wanted, streaming());
   }
-  if constexpr (kLanes == 32) {
+  if (lanes == 32) {
     split.each_end(true, [&](int offset) { to[offset] = run[offset]; });
   } else {
-    // The whole warp takes the ends of each half's run.
+    // The whole warp takes the ends of each group's run.
 #pragma unroll 1
-    for (int leader = 0; leader < 32; leader += kLanes) {
+    for (int leader = 0; leader < 32; leader += lanes) {
       auto* const start =
           reinterpret_cast<char*>(__shfl_sync(kAllLanes, reinterpret_cast<std::uint64_t>(to), leader));
-      const char* const from = run + (leader - static_cast<int>(thread_in_block() & 16)) * kShiftBytes;
+      const char* const from =
+          run + (leader - static_cast<int>(thread_in_block() & (32 - lanes))) * kShiftBytes;
       SectorSplit(start, __shfl_sync(kAllLanes, bytes, leader)).each_end(true, [&](int offset) {
         start[offset] = from[offset];
       });
@@ -110,11 +112,11 @@ __device__ __forceinline__ void store_shifted(char* p, const Words<N>& data, int
   __syncwarp();
 }
 
-// `kLanes` neighbouring lanes store neighbouring vectors, and `count` is the number of elements from `p` to
+// `lanes` neighbouring lanes store neighbouring vectors, and `count` is the number of elements from `p` to
 // the end of the row. The whole warp must call it. If not `kAligned`, the launch needs kShiftBytes for
 // each thread.
-template <bool kAligned, int kLanes, int N>
-__device__ __forceinline__ void store_words(char* p, const Words<N>& data, int count,
+template <bool kAligned, int N>
+__device__ __forceinline__ void store_words(int lanes, char* p, const Words<N>& data, int count,
                                             CachePolicy policy = streaming()) {
   if constexpr (kAligned && N == 8) {
     store_in_pairs(p, data, count > 0, policy);
@@ -126,18 +128,18 @@ __device__ __forceinline__ void store_words(char* p, const Words<N>& data, int c
       if (k < count) reinterpret_cast<std::uint32_t*>(p)[k] = data.w[k];
     }
   } else {
-    store_shifted<kLanes>(p, data, count);
+    store_shifted(lanes, p, data, count);
   }
 }
 
 // Rounds to F32, F16 or BF16, and stores.
-template <bool kAligned, int kLanes>
-__device__ __forceinline__ void store_floats(DType dtype, char* p, const Vec& x, int count,
+template <bool kAligned>
+__device__ __forceinline__ void store_floats(int lanes, DType dtype, char* p, const Vec& x, int count,
                                              CachePolicy policy = streaming()) {
   if (dtype == DType::F32) {
-    store_words<kAligned, kLanes>(p, pack<4>(dtype, x), count, policy);
+    store_words<kAligned>(lanes, p, pack<4>(dtype, x), count, policy);
   } else {
-    store_words<kAligned, kLanes>(p, pack<2>(dtype, x), count, policy);
+    store_words<kAligned>(lanes, p, pack<2>(dtype, x), count, policy);
   }
 }
 

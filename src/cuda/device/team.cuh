@@ -13,31 +13,32 @@ namespace fuse8::cuda {
 // What a kernel knows of its teams. The more, the more of their addresses need no thread's registers.
 enum class Teams { Any, WholeWarps, One };
 
-// A team is half a warp, or whole warps. Each has a barrier of its own, so that teams drift apart and one
-// computes while another waits for memory.
-template <Teams kTeams>
+// A team is part of a warp, or whole warps. Each has a barrier of its own, so that teams drift apart and one
+// computes while another waits for memory. `kLanes` is its share of a warp, or 0 to leave that to run time.
+template <int kLanes, Teams kTeams>
 class Team {
   static constexpr bool kAlone = kTeams == Teams::One;
 
  public:
   __device__ __forceinline__ int per_block() const { return kAlone ? 1 : static_cast<int>(blockDim.y); }
   static __device__ __forceinline__ unsigned thread() { return kAlone ? thread_x() : thread_in_block(); }
+  __device__ __forceinline__ int lanes() const { return kLanes > 0 ? kLanes : min(size, 32); }
   // The column of this thread's vector number `v`, when each takes `held` in a round.
   __device__ __forceinline__ int col(int v, int held) const {
     const int own = static_cast<int>(thread_x());
-    return (own / 32 * 32 * held + own % 32) * kVec + v * 32 * kVec;
+    return (own / 32 * 32 * held + own % 32) * kVec + v * lanes() * kVec;
   }
 
-  // Replaces each value by its sum over the team. With `kWithinWarp` the size must be at most 32.
-  template <bool kWithinWarp, int N>
+  // Replaces each value by its sum over the team.
+  template <int N>
   __device__ __forceinline__ void sum(float (&values)[N]) {
 #pragma unroll
     for (int offset = 1; offset < 32; offset *= 2) {
-      if (kTeams == Teams::Any && offset == 16 && size == 16) break;
+      if (offset >= lanes()) break;
 #pragma unroll
       for (int n = 0; n < N; ++n) values[n] += __shfl_xor_sync(kAllLanes, values[n], offset);
     }
-    if constexpr (!kWithinWarp) {
+    if constexpr (kLanes % 32 == 0) {
       if (size > 32) sum_warps(values);
     }
   }

@@ -59,10 +59,10 @@ class PatchWriter {
   template <int N>
   __device__ __forceinline__ void store(int r, const Words<N>& row, std::int64_t offset = 0) const {
     if (!kAligned && out_.data == nullptr) return;
-    store_words<kAligned, kLanesAcross>(patch_ + r * out_.pitch + offset, row,
-                                        r >= rows_ ? kNoRow
-                                        : kAligned ? kVec
-                                                   : cols_);
+    store_words<kAligned>(kLanesAcross, patch_ + r * out_.pitch + offset, row,
+                          r >= rows_ ? kNoRow
+                          : kAligned ? kVec
+                                     : cols_);
   }
 
  private:

@@ -1,7 +1,7 @@
 // The tile engine over a list of tensors, which the kernel's arguments describe.
 #pragma once
 
-#include "cuda/device/prefetch.cuh"
+#include "cuda/device/scheduler.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
@@ -21,6 +21,7 @@ struct ListItem {
   In x;
   const SinkTarget& target;
   Tile tile;
+  bool streams;
 };
 
 template <bool kMayOverlap, int kCapacity>
@@ -33,7 +34,8 @@ __device__ __forceinline__ ListItem item_at(const ListParams<kCapacity>& params,
   return {{tensor.x, tensor.pitch,
            tensor.x + (target.rows - 1) * tensor.pitch + target.cols * size_of(params.dtype)},
           target,
-          {within / across, within % across, kMayOverlap ? tensor.step : kTile, target.rows, target.cols}};
+          {within / across, within % across, kMayOverlap ? tensor.step : kTile, target.rows, target.cols},
+          tensor.streams};
 }
 
 // The search delays a block's loads, which a fourth block makes up for where registers allow one.
@@ -42,17 +44,15 @@ __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source
                                                     ? 4
                                                     : TileEngine<Source, kSink>::kBlocks)
     quantize_list(const __grid_constant__ ListParams<kCapacity> params) {
-  constexpr bool kMayOverlap = kSink != SinkKind::Block;
+  const auto item_of = [&](std::uint32_t index) { return item_at<kSink != SinkKind::Block>(params, index); };
+  const auto prefetch = [&](const ListItem& item) {
+    prefetch_tile(item.x, size_of(params.dtype), item.tile, item.tile.cols);
+  };
   admit_successor();
   if (guess_was_good(params.check, params.start.noop)) return;
-  for_each_item(params.first_tile[params.count], [&](std::uint32_t index) {
-    const ListItem item = item_at<kMayOverlap>(params, index);
-    prefetch_as_planned(params.start.prefetch, index, [&](std::uint32_t later) {
-      // Aligned lists send only for their own tiles, whatever the knobs: even the idle search costs 0.01.
-      const ListItem wanted = Source::kAligned ? item : item_at<kMayOverlap>(params, later);
-      prefetch_tile(wanted.x, size_of(params.dtype), wanted.tile, wanted.tile.cols);
-    });
-    Source source(item.x, params.dtype, item.tile.step == kTile, item.tile);
+  const TileScheduler scheduler(params.first_tile[params.count], item_of);
+  scheduler.in_block_order(params.start.prefetch, prefetch, [&](const ListItem& item) {
+    Source source(item.x, params.dtype, item.streams, item.tile);
     return TileEngine<Source, kSink>(source, item.tile, params.format, item.target)
         .run(params.start.noop, NoSums{});
   });

@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kLossThreads) loss_gradient(const __grid_const
         const int col = lead + piece.col(v), target = static_cast<int>(label) - col;
         const Vec dx =
             is_ignored ? Vec{} : make_vec([&](int k) { return gradient.at(logit, x[k], k == target); });
-        store_floats<Access::kAligned, 32>(dtype, to + col * size_of(dtype), dx, middle - piece.col(v));
+        store_floats<Access::kAligned>(32, dtype, to + col * size_of(dtype), dx, middle - piece.col(v));
       }
       const int own = static_cast<int>(threadIdx.x), col = own < lead ? own : own + middle;
       if (first > 0 || col >= params.cols) return;

@@ -21,7 +21,7 @@ class RowReader {
     return Access::decode(dtype_, raw);
   }
 
-  __device__ __forceinline__ void prefetch(const Team<Teams::Any>& team, int cols) const {
+  __device__ __forceinline__ void prefetch(const Team<0, Teams::Any>& team, int cols) const {
     const int bytes = cols * element_size<Access>(dtype_);
 #pragma unroll 1
     for (int offset = team.rank * 64; offset < bytes; offset += team.size * 64) prefetch_l2(row_ + offset);
@@ -37,7 +37,7 @@ template <VectorAccess Access>
 __global__ void __launch_bounds__(kGeneralThreads, 1)
     norm_backward_general(const __grid_constant__ NormBackwardParams params) {
   if (!begin_kernel(params.noop)) return;
-  Team<Teams::Any> team;
+  Team<0, Teams::Any> team;
   const int vectors = vectors_in(params.cols);
 
   auto* const shared = reinterpret_cast<float4*>(dynamic_shared());
@@ -60,9 +60,9 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
 #pragma unroll 1
     for (int first = team.col(0, params.held); first - lane_cols < params.cols;
          first += team.size * params.held * kVec) {
-      const int end = min(first + params.held * 32 * kVec, params.cols + lane_cols);
+      const int end = min(first + params.held * team.lanes() * kVec, params.cols + lane_cols);
 #pragma unroll 1
-      for (int col = first; col < end; col += 32 * kVec) body(col);
+      for (int col = first; col < end; col += team.lanes() * kVec) body(col);
     }
   };
   const CachePolicy keep = cache_policy(true);
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
       RowReader<Access>(params.x, params.x_dtype, row + stride).prefetch(team, params.cols);
       RowReader<Access>(params.dz, params.dz_dtype, row + stride).prefetch(team, params.cols);
     }
-    team.sum<false>(sums);
+    team.sum(sums);
 
     const RowMeans means{params.mu != nullptr ? sums[0] * params.inverse_cols : 0.0F,
                          sums[1] * params.inverse_cols};
@@ -111,11 +111,7 @@ __global__ void __launch_bounds__(kGeneralThreads, 1)
                           load_affine<Access::kAligned>(gamma_only(params.weights), col, count).g);
       if (has_add) dx = dx + add.decode(add.load(col, count, last_use));
       char* to = params.dx.data + row * params.dx.pitch + col * size_of(dx_dtype);
-      if (!Access::kAligned && team.size == 16) {
-        store_floats<false, 16>(dx_dtype, to, dx, count);
-      } else {
-        store_floats<Access::kAligned, 32>(dx_dtype, to, dx, count);
-      }
+      store_floats<Access::kAligned>(team.lanes(), dx_dtype, to, dx, count);
     });
   }
 

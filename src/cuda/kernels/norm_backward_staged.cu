@@ -16,24 +16,27 @@ namespace {
 enum Matrix { kX, kDz, kAdd };
 
 // A wide row takes more than half of a block's threads. RMSNorm loses up to 0.1 at some widths as WholeWarps.
-constexpr Teams teams_of(Staging staging, bool centered) {
-  if (staging == Staging::Wide) return Teams::One;
-  return staging == Staging::Usual && centered ? Teams::WholeWarps : Teams::Any;
+constexpr Teams teams_of(DType dtype, Staging staging, bool centered) {
+  if (staging == wide_staging(dtype)) return Teams::One;
+  return staging.lanes == 32 && centered ? Teams::WholeWarps : Teams::Any;
 }
 
 // One group of lanes' part of the batches. `row` is always the team's first in a batch.
-template <DType kType, Staging kStaging, bool kAligned, Teams kTeams>
+template <DType kType, int kStaging, bool kAligned, Teams kTeams>
 class StagedRows {
   using Access = std::conditional_t<kAligned, Packed<kType>, AnyAlignment>;
-  static __device__ constexpr StagedBatch layout() { return {kType, kStaging, kAligned}; }
 
  public:
-  static constexpr int kLanes = StagedBatch(kType, kStaging, kAligned).lanes;
-  static constexpr int kRows = StagedBatch(kType, kStaging, kAligned).rows;
-  static constexpr int kVectors = StagedBatch(kType, kStaging, kAligned).vectors;
+  static constexpr int kLanes = stagings(kType)[kStaging].lanes;
+  static constexpr int kRows = stagings(kType)[kStaging].rows;
+  static constexpr int kVectors = stagings(kType)[kStaging].vectors;
 
-  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team<kTeams>& team)
+  __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team<kLanes, kTeams>& team)
       : params_(params), team_(team) {}
+
+  // Whole warps split a row evenly, and so may each take fewer vectors than there is room for.
+  __device__ __forceinline__ int held() const { return kLanes == 32 ? params_.held : kVectors; }
+  __device__ __forceinline__ bool holds(int v) const { return v == 0 || v < held(); }
 
   __device__ __forceinline__ bool has_add() const { return params_.add.data != nullptr; }
   // The place of this group's batch, and the end of all the block's.
@@ -47,26 +50,25 @@ class StagedRows {
 
   // The matrices from `first` to `last`. A lane asks for one cache line.
   __device__ __forceinline__ void prefetch(std::int64_t row, Matrix first, Matrix last = kAdd) const {
-    static_assert(Run::kCols * size_of(kType) <= kLanes * kCacheLine);
+    static_assert(kVectors * kVec * size_of(kType) <= kCacheLine);
     each_run(row, [&](Matrix which, int, const char* from, int count) {
-      const int offset = kCacheLine * Run::lane();
-      if (which >= first && which <= last)
-        prefetch_l2(from + offset, offset < min(count, Run::kCols) * size_of(kType));
+      const int offset = kCacheLine * Run{}.lane();
+      if (which >= first && which <= last) prefetch_l2(from + offset, offset < count * size_of(kType));
     });
   }
 
   // What lies outside the matrix arrives as zeros, and then adds nothing to any sum. The statistics come this
   // way too: as loads they would have to wait in registers, which are all taken.
   __device__ __forceinline__ void fetch(char* batch, std::int64_t row, bool centered) const {
-    const int i = Run::lane() / 2;
-    const bool mean = Run::lane() % 2 == 0;
+    const int i = Run{}.lane() / 2;
+    const bool mean = Run{}.lane() % 2 == 0;
     if (i < kRows && (centered || !mean)) {
-      copy_async(reinterpret_cast<float*>(batch) + Run::lane(),
+      copy_async(reinterpret_cast<float*>(batch) + Run{}.lane(),
                  (mean ? params_.mu : params_.rsigma) + nth(row, i), nth(row, i) < params_.rows);
     }
     each_run(row, [&](Matrix which, int n, const char* from, int count) {
-      Run::fetch(batch + layout().offset(which, n), kType, from, count, input(which).end,
-                 cache_policy(!params_.streams));
+      Run{}.fetch(batch + layout().offset(which, n), kType, from, count, input(which).end,
+                  cache_policy(!params_.streams));
     });
     commit_copies();
   }
@@ -78,16 +80,18 @@ class StagedRows {
 
   __device__ __forceinline__ Vec read(const char* batch, Matrix which, std::int64_t row, int i, int v) const {
     return Access::decode(kType,
-                          Run::read(batch + layout().offset(which, i), kType, start(which, nth(row, i)), v));
+                          Run{}.read(batch + layout().offset(which, i), kType, start(which, nth(row, i)), v));
   }
 
  private:
   using Run = StagedRun<Access, kLanes, kVectors>;
+  static __device__ constexpr StagedBatch layout() { return {kType, {kLanes, kRows, kVectors}, kAligned}; }
+  __device__ __forceinline__ int run_cols() const { return held() * kLanes * kVec; }
 
   // Of this group's run. Working it out each time keeps the addresses that follow from it out of the
   // registers.
-  static __device__ __forceinline__ int first_col() {
-    return static_cast<int>(thread_x() / kLanes) * Run::kCols;
+  __device__ __forceinline__ int first_col() const {
+    return kLanes == 32 ? static_cast<int>(thread_x() / kLanes) * run_cols() : 0;
   }
   __device__ __forceinline__ char* batch_of(unsigned group) const {
     return dynamic_shared() + group * layout().bytes(has_add());
@@ -101,7 +105,7 @@ class StagedRows {
     return matrix.data + row * matrix.pitch + first_col() * size_of(kType);
   }
 
-  // Calls `visit(matrix, i, address, elements left in the row)`.
+  // Calls `visit(matrix, i, address, elements in the run)`.
   template <class Visit>
   __device__ __forceinline__ void each_run(std::int64_t row, Visit&& visit) const {
 #pragma unroll
@@ -110,33 +114,37 @@ class StagedRows {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         visit(which, i, start(which, nth(row, i)),
-              nth(row, i) < params_.rows ? params_.cols - first_col() : 0);
+              nth(row, i) < params_.rows ? min(params_.cols - first_col(), run_cols()) : 0);
       }
     }
   }
 
   const NormBackwardParams& params_;
-  const Team<kTeams>& team_;
+  const Team<kLanes, kTeams>& team_;
 };
 
-template <DType kType, Staging kStaging, bool kAligned, bool kCentered>
-__global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAligned ? 128 : 104)
+// `kStaging` is a place in `stagings`.
+template <DType kType, int kStaging, bool kAligned, bool kCentered>
+__global__ void __maxnreg__(staged_registers(stagings(kType)[kStaging], kAligned, kCentered))
     norm_backward_staged(const __grid_constant__ NormBackwardParams params) {
-  constexpr Teams kTeams = teams_of(kStaging, kCentered);
+  constexpr Teams kTeams = teams_of(kType, stagings(kType)[kStaging], kCentered);
   using Rows = StagedRows<kType, kStaging, kAligned, kTeams>;
+  constexpr int kLanes = Rows::kLanes;
   constexpr int kRows = Rows::kRows;
   constexpr int kVectors = Rows::kVectors;
-  // Sending for the next batch only once this one is here gains up to 0.08. 16-bit LayerNorm is short of
+  // Prefetching the next batch only once this one is here gains up to 0.08. 16-bit LayerNorm is short of
   // instruction slots, so it uses the wait to prefetch x.
-  constexpr bool kSendsEarly = kCentered && kType != DType::F32;
+  constexpr bool kPrefetchesEarly = kCentered && kType != DType::F32;
   admit_successor();
-  Team<kTeams> team;
-  const int first_vector = team.col(0, kVectors) / kVec;
+  Team<kLanes, kTeams> team;
   const Rows rows(params, team);
+  const auto col = [&](int v) { return team.col(v, rows.held()); };
+  const auto has = [&](int v) { return rows.holds(v) && col(v) < params.cols; };
+  const int first_vector = col(0) / kVec;
   const auto gamma = ColumnFloats::planar(reinterpret_cast<float4*>(rows.end()), team.size * kVectors);
   // The same in all of a warp, whose lanes store together.
   const auto in_row = [&](int v) {
-    return v == 0 || team.col(v, kVectors) - team.rank % 32 * kVec < params.cols;
+    return v == 0 || (rows.holds(v) && col(v) - team.rank % 32 * kVec < params.cols);
   };
 
   const unsigned batch_rows = team.per_block() * kRows;
@@ -149,10 +157,11 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
     visit_weights<kAligned>(gamma_only(params.weights), [&](auto&& load) {
       Vec g[kVectors];
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v)
-        g[v] = load(team.col(v, kVectors), params.cols - team.col(v, kVectors)).g;
+      for (int v = 0; v < kVectors; ++v) g[v] = load(col(v), params.cols - col(v)).g;
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) gamma.set(first_vector + 32 * v, g[v]);
+      for (int v = 0; v < kVectors; ++v) {
+        if (rows.holds(v)) gamma.set(first_vector + kLanes * v, g[v]);
+      }
     });
   }
   __syncthreads();
@@ -162,10 +171,10 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
 #pragma unroll 1
   for (; row < params.rows + team.index; row += stride) {
     char* const batch = rows.batch();
-    if (kSendsEarly) rows.prefetch(row + stride, kX, kX);
+    if (kPrefetchesEarly) rows.prefetch(row + stride, kX, kX);
     wait_for_copies();
     __syncwarp();
-    rows.prefetch(row + stride, kSendsEarly ? kDz : kX);
+    rows.prefetch(row + stride, kPrefetchesEarly ? kDz : kX);
     RowStats stats[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) stats[i] = rows.read_stats(batch, i, kCentered);
@@ -175,15 +184,15 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
     const auto sum_d = [&](int i) -> float& { return kCentered ? sums[kCentered ? kRows + i : 0] : unused; };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (team.col(v, kVectors) >= params.cols) continue;
-      const Vec g = gamma.get(first_vector + 32 * v);
+      if (!has(v)) continue;
+      const Vec g = gamma.get(first_vector + kLanes * v);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         accumulate(stats[i], rows.read(batch, kX, row, i, v), rows.read(batch, kDz, row, i, v), g, sum_d(i),
                    sums[i], column_sums[0][v], column_sums[1][v]);
       }
     }
-    team.sum<kVectors == 1>(sums);
+    team.sum(sums);
     __syncwarp();  // Also makes the second pass read again, which leaves the registers to the column sums.
 
 #pragma unroll
@@ -196,10 +205,10 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
       for (int v = 0; v < kVectors; ++v) {
         if (!in_row(v)) continue;
         Vec dx = input_grad(stats[i], means, rows.read(batch, kX, row, i, v),
-                            rows.read(batch, kDz, row, i, v), gamma.get(first_vector + 32 * v));
+                            rows.read(batch, kDz, row, i, v), gamma.get(first_vector + kLanes * v));
         if (rows.has_add()) dx = dx + rows.read(batch, kAdd, row, i, v);
-        store_floats<kAligned, Rows::kLanes>(kType, dx_row + v * 32 * kVec * size_of(kType), dx,
-                                             count - v * 32 * kVec);
+        store_floats<kAligned>(kLanes, kType, dx_row + v * kLanes * kVec * size_of(kType), dx,
+                               count - v * kLanes * kVec);
       }
     }
     __syncwarp();
@@ -212,41 +221,37 @@ __global__ void __maxnreg__((kCentered && kStaging != Staging::Narrow) || !kAlig
 #pragma unroll
   for (int which = 0; which < (kCentered ? 2 : 1); ++which) {
     if (params.partials[which] == nullptr) continue;
-    if (kVectors > 1 && team.per_block() == 1) {
+    if (kLanes == 32 && team.per_block() == 1) {
       auto* const partials = reinterpret_cast<char*>(block_partials(params, which).data);
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
-        const int col = team.col(v, kVectors);
-        store_floats<true, 32>(DType::F32, partials + col * sizeof(float), column_sums[which][v],
-                               params.cols - col, cache_policy(true));
+        store_floats<true>(32, DType::F32, partials + col(v) * sizeof(float), column_sums[which][v],
+                           int{has(v)}, cache_policy(true));
       }
       continue;
     }
     __syncthreads();
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (team.col(v, kVectors) >= params.cols) continue;
+      if (!has(v)) continue;
       ColumnFloats::planar(stage + team.index * 2 * vectors, vectors)
-          .set(first_vector + 32 * v, column_sums[which][v]);
+          .set(first_vector + kLanes * v, column_sums[which][v]);
     }
     __syncthreads();
     write_partials(params, which, stage, team.per_block(), 2 * vectors);
   }
 }
 
-template <DType kType, bool kCentered>
+template <DType kType, bool kCentered, int kStaging = 0>
 Kernel<NormBackwardParams> staged_of_type(Staging staging, bool aligned) {
-  if (!aligned) {
-    if constexpr (kType != DType::F32) {
-      if (staging == Staging::Usual)
-        return handle(norm_backward_staged<kType, Staging::Usual, false, kCentered>);
-    }
-    return {};
+  constexpr Staging kOwn = stagings(kType)[kStaging];
+  if constexpr (kOwn != wide_staging(kType)) {
+    if (staging != kOwn) return staged_of_type<kType, kCentered, kStaging + 1>(staging, aligned);
   }
-  if (staging == Staging::Narrow)
-    return handle(norm_backward_staged<kType, Staging::Narrow, true, kCentered>);
-  if (staging == Staging::Usual) return handle(norm_backward_staged<kType, Staging::Usual, true, kCentered>);
-  return handle(norm_backward_staged<kType, Staging::Wide, true, kCentered>);
+  if constexpr (can_stage({kType, false}, kOwn)) {
+    if (!aligned) return handle(norm_backward_staged<kType, kStaging, false, kCentered>);
+  }
+  return handle(norm_backward_staged<kType, kStaging, true, kCentered>);
 }
 
 template <bool kCentered>

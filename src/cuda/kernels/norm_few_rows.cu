@@ -1,8 +1,8 @@
 // Norm forward for so few rows that latency is all that counts, with the row kernel's bits.
 //
 // Block  One aligned row, and a thread for each vector of it.
-// Plan   All loads start together. The first warps take a segment's moments each, and after one barrier a
-//        thread has only its own 8 values left to do, where the row kernel's has 32.
+// Plan   All loads start together. The first warps take a segment's moments each, from shared memory, and a
+//        thread then has only its own 8 values left to do, where the row kernel's has up to 64.
 #include "cuda/device/row_stats.cuh"
 #include "cuda/device/tensor_sink.cuh"
 #include "cuda/device/weights.cuh"
@@ -13,40 +13,42 @@ namespace {
 // With `live` false it neither reads nor writes global memory.
 template <VectorAccess Access>
 __device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool live) {
-  __shared__ Moments segments[kMostFewRowThreads * kVec / Segment::kCols];
+  __shared__ typename Access::Raw vectors[kMostFewRowThreads];
+  __shared__ Moments segments[Merger::kLanes];
   const StatsParams& in = params.stats;
   const std::int64_t row = blockIdx.x;
   const int col = static_cast<int>(thread_x()) * kVec;
   const int count = live ? in.cols - col : 0;
-  const unsigned warp = thread_x() / 32;
-  const bool measures = warp < in.segments.value;
-  Piece<Access, Segment> piece;
-  piece.locate(in, row, static_cast<int>(warp), measures && live);
-  piece.load(in, in.x, cache_policy(true));
   const char* const own = in.x.data + row * in.x.pitch + col * element_size<Access>(in.dtype);
-  const auto raw = Access::load(in.dtype, {own, count, in.x.end}, cache_policy(true));
+  const auto raw = Access::load(in.dtype, {own, count, in.x.end}, cache_policy(!in.streams));
   prefetch_l2(own, !live && col < in.cols);
   const float scale = live ? tensor_scale(params.format, params.target) : 1.0F;
   const Affine affine = load_affine<true>(params.weights, col, count);
-  if (measures) {
+  vectors[thread_x()] = raw;
+  __syncthreads();
+
+  const unsigned warp = thread_x() / 32;
+  const unsigned parts = in.geometry.segments.value;
+  if (warp < parts) {
+    Piece<Access, 0, kVectorsHeld<Access>> piece;
+    piece.locate(in, row, static_cast<int>(warp), true);
     visit_centered(in, [&](auto centered) {
-      Vec x[Segment::kVectors];
-      piece.decode(in, x);
-      const Moments moments = piece.template moments<decltype(centered)::value>(x);
+      const Moments moments = piece.template moments<decltype(centered)::value>([&](int v) {
+        return Access::decode(in.dtype, piece.has(v) ? vectors[piece.col(v) / kVec] : decltype(raw){});
+      });
       if (thread_x() % 32 == 0) segments[warp] = moments;
     });
   }
   __syncthreads();
 
-  const RowStats stats =
-      row_stats(in, in.segments.value > 1 ? merge_segments<1>(segments, in.segments.value) : segments[0]);
+  const RowStats stats = row_stats(in, parts > 1 ? merge_segments(segments, parts) : segments[0]);
   const Vec x = Access::decode(in.dtype, raw);
   const Vec y = make_vec([&](int k) {
     return numerics::norm_output(x[k], stats.mu, stats.rsigma, affine.g[k], affine.beta[k]);
   });
   const Out& z = params.target.rowwise;
   visit_encoder(params.format.dtype, scale, [&](int size, auto&& encode) {
-    store_words<true, 32>(z.data + row * z.pitch + col * size, encode(y), count);
+    store_words<true>(32, z.data + row * z.pitch + col * size, encode(y), count);
   });
   if (live && thread_x() == blockDim.x - 1) {
     store_stats(in, row, stats);
@@ -58,7 +60,8 @@ __device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool
   if (live) BlockAmax::commit(params.format, params.target);
 }
 
-// A block that starts early first runs dry, which fetches its code and its arguments while it has to wait.
+// Under programmatic dependent launch a block first runs dry, which fetches its code and its arguments while
+// it has to wait.
 template <VectorAccess Access>
 __global__ void __launch_bounds__(kMostFewRowThreads)
     norm_few_rows(const __grid_constant__ NormRowsParams params) {

@@ -11,6 +11,7 @@
 // Progress  Items are taken from a ticket counter, and publish before they wait. So a block waits only
 //           for blocks that are already running, however little of the card it has.
 #include "cuda/device/publisher.cuh"
+#include "cuda/device/scheduler.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
@@ -71,7 +72,6 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
   using Source = PublishedRows<Access>;
   using Engine = TileEngine<Source, kSink, 64>;
   const TileParams& tiles = params.tiles;
-  const std::uint32_t items = tile_count(tiles.grid) + params.lead;
   const bool has_residual = params.stats.sum.data != nullptr;
   admit_successor();
   Publisher<Access> publisher(params);
@@ -82,56 +82,41 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
   }
   if (!await_predecessor(tiles.start.noop)) return;
 
-  // The counter starts at all ones. Its answers stay as they come, since any use would wait for them.
-  __shared__ std::uint32_t tickets[2];
-  const auto draw = [&] { return threadIdx.x == kTileThreads - 1 ? atomicInc(params.ticket, ~0U) : 0; };
-  const auto share = [&](int parity, std::uint32_t ticket) {
-    if (threadIdx.x == kTileThreads - 1) tickets[parity] = ticket;
+  const auto tile_of = [&](std::uint32_t index) {
+    const std::uint32_t y = index / tiles.grid.across;
+    return Tile(y, index - y * tiles.grid.across.value, kSink == SinkKind::Block ? kTile : tiles.grid.step,
+                tiles.target.rows, tiles.target.cols);
   };
-  share(0, draw());
-  __syncthreads();
-  std::uint32_t item = warp_uniform(tickets[0] + 1);
-  const auto fetch_item = [&] {
-    publisher.take(item);
+  const auto fetch_rows = [&](std::uint32_t ticket) {
+    publisher.take(ticket);
     publisher.fetch();
   };
-  fetch_item();
   float amax = 0.0F;
-#pragma unroll 1
-  for (int parity = 0; item < items;) {
-    // The next ticket is larger than any that this block can wait for, so holding it delays no one for ever.
-    const std::uint32_t next = draw();
+  int parity = 0;
+  const TileScheduler scheduler(tile_count(tiles.grid), tile_of);
+  scheduler.in_ticket_order(params.ticket, params.lead, fetch_rows,
+                            [&](Tile tile, bool has_tile, auto& next) {
+                              Source source(params, tile);
+                              Engine engine(source, tile, tiles.format, tiles.target);
+                              const bool loads_early = has_tile && !has_residual;
+                              if (loads_early) engine.load(0);
 
-    const bool has_tile = item >= params.lead;
-    const std::uint32_t index = has_tile ? item - params.lead : 0;
-    const std::uint32_t y = index / tiles.grid.across;
-    Tile tile(y, index - y * tiles.grid.across.value, kSink == SinkKind::Block ? kTile : tiles.grid.step,
-              tiles.target.rows, tiles.target.cols);
-    Source source(params, tile);
-    Engine engine(source, tile, tiles.format, tiles.target);
-    const bool loads_early = has_tile && !has_residual;
-    if (loads_early) engine.load(0);
-
-    // Its barrier also parts one tile's use of shared memory from the next one's.
-    publisher.run(parity, [&] { share(parity, next); });
-    item = warp_uniform(tickets[parity] + 1);
-    if (!has_tile) {
-      fetch_item();
-      continue;
-    }
-    source.peek();
-    if (has_residual) {
-      source.await();
-      fence_device();
-      __syncwarp();
-    }
-    if (!loads_early) engine.load(0);
-    const auto meanwhile = [&] {
-      fetch_item();
-      if constexpr (kSink == SinkKind::Block) tile.forget_origin();
-    };
-    engine.finish(NoSums{}, meanwhile, &amax);
-  }
+                              // Its barrier also parts one tile's use of shared memory from the next one's.
+                              publisher.run(parity, [&] { next.share(); });
+                              if (!has_tile) return next.begin();
+                              source.peek();
+                              if (has_residual) {
+                                source.await();
+                                fence_device();
+                                __syncwarp();
+                              }
+                              if (!loads_early) engine.load(0);
+                              const auto meanwhile = [&] {
+                                next.begin();
+                                if constexpr (kSink == SinkKind::Block) tile.forget_origin();
+                              };
+                              engine.finish(NoSums{}, meanwhile, &amax);
+                            });
   wait_for_copies();
   if (blockIdx.x == 0) Engine::write_header(tiles.format, tiles.target);
   if constexpr (kSink != SinkKind::Block) {

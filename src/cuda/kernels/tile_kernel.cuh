@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/activation_sources.cuh"
-#include "cuda/device/prefetch.cuh"
+#include "cuda/device/scheduler.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
@@ -13,9 +13,8 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
   const auto tile_of = [&](std::uint32_t index) {
     return tile_at<kSink != SinkKind::Block>(params.grid, index, params.target.rows, params.target.cols);
   };
-  const auto prefetch = [&](std::uint32_t index) {
+  const auto prefetch = [&](const Tile& tile) {
     const SourceParams& in = params.source;
-    const Tile tile = tile_of(index);
     const int size = element_size<Access>(in.dtype);
     int cols = tile.cols;
     if constexpr (Source::kActivation) {
@@ -34,9 +33,8 @@ __global__ void __launch_bounds__(kTileThreads, TileEngine<Source, kSink>::kBloc
   };
   admit_successor();
   if (guess_was_good(params.check, params.start.noop)) return;
-  for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
-    prefetch_as_planned(params.start.prefetch, index, prefetch);
-    const Tile tile = tile_of(index);
+  const TileScheduler scheduler(tile_count(params.grid), tile_of);
+  scheduler.in_block_order(params.start.prefetch, prefetch, [&](const Tile& tile) {
     Source source(params.source, params.target, tile);
     return TileEngine<Source, kSink>(source, tile, params.format, params.target)
         .run(params.start.noop, TileSums<Source::kHalves>(params.partials));

@@ -2,7 +2,7 @@
 // share its tiles and stage. FP8 input may also feed column sums.
 #include "cuda/device/access.cuh"
 #include "cuda/device/block_results.cuh"
-#include "cuda/device/prefetch.cuh"
+#include "cuda/device/scheduler.cuh"
 #include "cuda/device/stage.cuh"
 
 namespace fuse8::cuda {
@@ -15,13 +15,13 @@ __global__ void __launch_bounds__(kTileThreads, kAligned ? (kSize == 1   ? 6
                                                          : (kSize == 1 ? 4 : 2))
     transpose_tiles(const __grid_constant__ TransposeParams params) {
   using Read = Reader<kSize, kAligned>;
+  const auto tile_of = [&](std::uint32_t index) {
+    return tile_at(params.grid, index, params.rows, params.cols);
+  };
+  const auto prefetch = [&](const Tile& tile) { prefetch_tile(params.x, kSize, tile, tile.cols); };
   admit_successor();
-  for_each_item(tile_count(params.grid), [&](std::uint32_t index) {
-    prefetch_as_planned(params.start.prefetch, index, [&](std::uint32_t item) {
-      const Tile wanted = tile_at(params.grid, item, params.rows, params.cols);
-      prefetch_tile(params.x, kSize, wanted, wanted.cols);
-    });
-    const Tile tile = tile_at(params.grid, index, params.rows, params.cols);
+  const TileScheduler scheduler(tile_count(params.grid), tile_of);
+  scheduler.in_block_order(params.start.prefetch, prefetch, [&](const Tile& tile) {
     const char* patch = pinned(tile.patch_in(params.x, kSize));
     if (!await_predecessor(params.start.noop)) return false;
     typename Read::Raw raw[kPatchRows];

@@ -1,0 +1,162 @@
+#include <bit>
+
+#include "cuda/policy/norms.hpp"
+#include "cuda/policy/tiles.hpp"
+
+namespace fuse8::cuda::policy {
+namespace {
+
+// Rows wait for their statistics with nothing in flight, so this gains up to 0.08.
+constexpr Reach kRowReach{3072, 0};
+
+// The fewest lanes that can hold the row, which then share it evenly. So each has more than half of the
+// vectors that it has room for, and skips the rest.
+RowGeometry geometry_of(const Card& card, const ConstView& x) {
+  const std::int64_t vectors = numerics::ceil_div(x.cols, kVec);
+  if (x.cols <= kTile) return {vectors <= 8 ? 8 : 16, 1, Divisor(1)};
+  const int most = std::min(most_vectors(size_of(x.dtype)), card.tuned(Knob::RowVectors, 8));
+  const auto threads = static_cast<std::uint32_t>(numerics::ceil_div(vectors, most));
+  const int lanes = static_cast<int>(std::bit_ceil(std::clamp(threads, 4U, 32U)));
+  const std::int64_t segments = numerics::ceil_div(threads, lanes);
+  return {lanes, static_cast<int>(numerics::ceil_div(vectors, lanes * segments)),
+          Divisor(static_cast<std::uint32_t>(segments))};
+}
+
+std::int64_t row_bytes(const NormForward& args) { return args.x.cols * size_of(args.x.dtype); }
+int input_count(const NormForward& args) { return args.sum.present() ? 2 : 1; }
+bool is_packed(Variant variant) { return variant.aligned && size_of(variant.dtype) == 2; }
+
+Forward rows(const Card& card, const NormForward& args, Forward choice) {
+  const int lanes = choice.geometry.threads();
+  const auto usual =
+      static_cast<int>(std::bit_floor(std::clamp(card.tuned(Knob::RowBlock, 128U), 32U, 512U)));
+  const int thread_rows = std::max(usual / lanes, 1);
+  const int block_rows = thread_rows * rows_held(choice.hold, is_packed(choice.variant));
+  const std::int64_t blocks = numerics::ceil_div(args.x.rows, block_rows);
+  const int registers = row_registers(choice.variant.aligned);
+  const int per_sm = std::max(65536 / registers / (lanes * thread_rows), 1);
+  choice.kernel = NormKernel::Rows;
+  choice.launch = {
+      blocks,
+      lanes,
+      shift_bytes(lanes * thread_rows, choice.variant.aligned),
+      thread_rows,
+      {registers},
+      prefetch(card, blocks, per_sm, block_rows * row_bytes(args) * input_count(args), kRowReach)};
+  return choice;
+}
+
+// A thread for each vector is quicker for as long as all the rows are on the card at once.
+bool has_few_rows(const Card& card, const NormForward& args) {
+  return args.z.rowwise.present() && !args.sum.present() && args.x.cols > kTile &&
+         args.x.cols <= std::int64_t{kMostFewRowThreads} * kVec &&
+         args.x.rows <= card.tuned(Knob::FewRows, 2 * card.sm_count);
+}
+
+Forward few_rows(const NormForward& args, Forward choice) {
+  choice.kernel = NormKernel::FewRows;
+  choice.launch = {.blocks = args.x.rows,
+                   .threads = static_cast<int>(numerics::round_up(args.x.cols / kVec, 32)),
+                   .footprint = {64, kMostFewRowThreads * kVec * size_of(args.x.dtype) + 2048},
+                   .prefetch = kEachItsOwn};
+  return choice;
+}
+
+Forward one_tile(const Card& card, const NormForward& args, Forward choice) {
+  choice.kernel = NormKernel::OneTile;
+  choice.streams_sum = true;
+  choice.tiles_stream = choice.streams;
+  choice.grid = tile_grid(card, {args.x.rows, args.x.cols}, {}, args.x.dtype, false);
+  choice.launch = tile_launch(choice.grid.down, args.z, choice.variant.aligned);
+  choice.launch.prefetch =
+      prefetch(card, choice.grid.down, 2, kTile * row_bytes(args) * input_count(args), kRowReach);
+  return choice;
+}
+
+// How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
+// leave L2 before their tiles read them. Block scales from a lone block on each SM gain 0.03 with less.
+std::int64_t lead_bytes(const Card& card, std::int64_t cols, bool is_slow) {
+  const int kb = is_slow ? (cols <= 4096 ? 4096 : 6144) : (cols <= 4096 ? 6144 : 7680);
+  return card.tuned<std::int64_t>(Knob::LeadKb, kb) * 1024;
+}
+
+// Two passes where shared memory has no room for a warp's slots beside the stage.
+Forward lookahead(const Card& card, const NormForward& args, Forward choice) {
+  const auto [dtype, is_aligned, sink, activations] = choice.variant;
+  const RowGeometry& geometry = choice.geometry;
+  const TileGrid grid = tile_grid(card, {args.x.rows, args.x.cols}, args.z, dtype, is_aligned);
+  const int per_sm = lookahead_blocks(is_packed(choice.variant));
+  Launch launch = tile_launch(0, args.z, is_aligned);
+  launch.footprint = {256 / per_sm, (sink == SinkKind::Block ? 25 : 4) * 1024};
+
+  const int slot_bytes =
+      input_count(args) * staged_bytes(geometry.segment_cols(), size_of(dtype), is_aligned);
+  const int in_warp = 32 / geometry.lanes;
+  const int in_block = kTileThreads / geometry.lanes;
+  const auto fitting = [&](int blocks) {
+    const int room =
+        card.shared_limit() / blocks - launch.footprint.static_shared_bytes - launch.shared_bytes;
+    const int slots = std::min(room / slot_bytes, kMostSlots);
+    return slots - slots % in_warp;
+  };
+  if (fitting(1) < in_warp) return choice;
+  // All of an item's segments in one round if they fit, or else the same number for each warp.
+  const std::int64_t wanted =
+      numerics::round_up(numerics::ceil_div(grid.step, grid.across.value) * geometry.segments.value, in_warp);
+  const int most = std::max(fitting(per_sm), std::min(fitting(1), in_block));
+  const int slots = wanted <= most    ? static_cast<int>(wanted)
+                    : most < in_block ? most
+                                      : most - most % in_block;
+
+  // A tile waits for statistics from anywhere in the rows that it covers, which must all have earlier
+  // tickets.
+  const std::int64_t least_lead = std::int64_t{grid.across.value} * (grid.step == kTile ? 1 : 2);
+  const std::int64_t usual_lead = lead_bytes(card, args.x.cols, per_sm == 1 && sink == SinkKind::Block) /
+                                  (std::int64_t{grid.step} * kTile * size_of(dtype));
+  const std::int64_t lead = std::min(std::max(least_lead, usual_lead), tile_count(grid));
+
+  launch.blocks = std::min(tile_count(grid) + lead, std::int64_t{per_sm} * card.sm_count);
+  launch.shared_bytes += slots * slot_bytes;
+  launch.prefetch = kEachItsOwn;
+  choice.kernel = NormKernel::Lookahead;
+  choice.streams_sum = false;
+  choice.launch = launch;
+  choice.grid = grid;
+  choice.tiles_stream = grid.step == kTile;
+  choice.lookahead = {slots, stage_bytes(args.z, is_aligned), static_cast<std::uint32_t>(lead)};
+  return choice;
+}
+
+}  // namespace
+
+Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, const ConstView& addend) {
+  const bool is_aligned =
+      all_aligned(args.x, args.gamma, args.beta, args.residual, args.sum, addend) && aligned(args.z);
+  const RowGeometry geometry = geometry_of(card, args.x);
+  // After a residual add only the sum can be wanted again, and that only by a second pass.
+  const Forward choice{.kernel = NormKernel::TwoPasses,
+                       .variant = {args.x.dtype, is_aligned, sink_of(args.z)},
+                       .geometry = geometry,
+                       .hold = args.x.cols <= kTile  ? RowHold::SeveralRows
+                               : geometry.lanes < 32 ? RowHold::ShortRow
+                                                     : RowHold::Segment,
+                       .streams = args.sum.present(),
+                       .streams_sum = has_data(args.z)};
+
+  // The row kernel has no loop over rows, which would cost it a fifth of its speed, so its grid cannot be
+  // capped.
+  const bool by_rows = (sm_budget == 0 || sm_budget >= card.sm_count) &&
+                       geometry.threads() <= kMostRowThreads && args.x.rows <= kMostBlocks;
+  if (by_rows && !args.z.columnwise.present() && sink_of(args.z) != SinkKind::Block) {
+    return is_aligned && !addend.present() && has_few_rows(card, args) ? few_rows(args, choice)
+                                                                       : rows(card, args, choice);
+  }
+  if (args.x.cols <= kTile) return one_tile(card, args, choice);
+  // Up to here the input stays in L2, and two passes beat the lookahead kernel, whose lead would be most of
+  // its work: 0.68 against 0.55 at 8 MB, and 0.68 against 0.77 at 32 MB.
+  const bool is_small =
+      args.x.rows * row_bytes(args) <= card.tuned<std::int64_t>(Knob::TwoPassKb, 20480) * 1024;
+  return by_rows && (is_small || !is_aligned) ? choice : lookahead(card, args, choice);
+}
+
+}  // namespace fuse8::cuda::policy
