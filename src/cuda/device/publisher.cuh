@@ -79,6 +79,8 @@ class Publisher {
 
  private:
   static constexpr int kVectors = kVectorsHeld<Access>;
+  // Unaligned rows take so much code that they have just one copy of it.
+  static constexpr bool kUnrolled = Access::kAligned;
 
   // What a half-warp has of the row that it merges. Half-warp h takes row h.
   struct Merging {
@@ -89,7 +91,7 @@ class Publisher {
   __device__ __forceinline__ bool has_residual() const { return in_.residual.data != nullptr; }
 
   __device__ __forceinline__ const Divisor& segments() const { return in_.geometry.segments; }
-  __device__ __forceinline__ bool whole_warps() const { return in_.geometry.lanes == 32; }
+  __device__ __forceinline__ bool whole_warps() const { return Access::kAligned && in_.geometry.lanes == 32; }
 
   template <int kLanes>
   __device__ __forceinline__ StagedRun<Access, kLanes, kVectors> staged_run() const {
@@ -119,8 +121,9 @@ class Publisher {
     for (int first = warp_ << (5 - lane_bits); first < end; first += kTileThreads >> lane_bits) {
       const int n = kWide ? first : first + static_cast<int>(thread_x() % 32 >> lane_bits);
       const std::uint32_t index = base + n;
-      const std::uint32_t row = kWide ? index / segments() : index;
-      const int segment = kWide ? static_cast<int>(index - row * segments().value) : 0;
+      constexpr bool kSegmented = kWide || !Access::kAligned;
+      const std::uint32_t row = kSegmented ? index / segments() : index;
+      const int segment = kSegmented ? static_cast<int>(index - row * segments().value) : 0;
       char* const slot = dynamic_shared() + params_.first_slot + n * (has_residual() ? 2 * bytes : bytes);
       visit(Part{n, first_ + row, segment, segment * cols, kWide || n < end, slot, slot + bytes});
     }
@@ -163,7 +166,7 @@ class Publisher {
         return Access::decode(in_.dtype, x);
       };
       visit_centered(in_, [&](auto centered) {
-        const Moments moments = piece.template moments<decltype(centered)::value>(vector);
+        const Moments moments = piece.template moments<decltype(centered)::value, kUnrolled>(vector);
         if (run.lane() == 0) posted[part.n] = moments;
       });
     });

@@ -153,16 +153,18 @@ class Piece {
   }
 
   // The whole segment's moments, in every lane. `x(v)` gives this piece's vectors.
-  template <bool kCentered, class Vectors>
+  template <bool kCentered, bool kUnrolled = true, class Vectors>
   __device__ __forceinline__ Moments moments(Vectors&& x) const {
     const Vec first = x(0);
     const float pivot = kCentered ? pivot_from(lane_sum(lanes(), sample(first))) : 0.0F;
     Deviations own;
 #pragma unroll
-    for (int v = 0; v < kMostVectors; ++v) {
+    for (int v = 0; v < (kUnrolled ? kMostVectors : 1); ++v) {
       if (!in_geometry(v)) break;
       deviate<kCentered>(own, v, v == 0 ? first : x(v), pivot);
     }
+#pragma unroll 1
+    for (int v = 1; !kUnrolled && v < vectors_; ++v) deviate<kCentered>(own, v, x(v), pivot);
     return {pivot, kCentered ? lane_sum(lanes(), own.sum()) : 0.0F, lane_sum(lanes(), own.square()),
             length()};
   }

@@ -15,11 +15,18 @@ class TileScheduler {
       : count_(count), locate_(locate) {}
 
   // Calls `body(tile)` until it returns false: once, unless the grid has fewer blocks than there are tiles.
-  template <class Fetch, class Body>
+  // Where `locate` is too slow to be called twice, a block prefetches only its own tile, whatever the plan.
+  template <bool kLocatesTwice = true, class Fetch, class Body>
   __device__ __forceinline__ void in_block_order(const Prefetch& plan, Fetch&& prefetch, Body&& body) const {
     for_each_item(count_, [&](std::uint32_t index) {
-      prefetch_as_planned(plan, index, [&](std::uint32_t later) { prefetch(locate_(later)); });
-      return body(locate_(index));
+      if constexpr (kLocatesTwice) {
+        prefetch_as_planned(plan, index, [&](std::uint32_t later) { prefetch(locate_(later)); });
+        return body(locate_(index));
+      } else {
+        const auto own = locate_(index);
+        prefetch_as_planned(plan, index, [&](std::uint32_t /*later*/) { prefetch(own); });
+        return body(own);
+      }
     });
   }
 

@@ -51,11 +51,13 @@ __global__ void __launch_bounds__(kTileThreads, kSink == SinkKind::Fp8 && Source
   admit_successor();
   if (guess_was_good(params.check, params.start.noop)) return;
   const TileScheduler scheduler(params.first_tile[params.count], item_of);
-  scheduler.in_block_order(params.start.prefetch, prefetch, [&](const ListItem& item) {
-    Source source(item.x, params.dtype, item.streams, item.tile);
-    return TileEngine<Source, kSink>(source, item.tile, params.format, item.target)
-        .run(params.start.noop, NoSums{});
-  });
+  // Even an idle second search costs an aligned list 0.01.
+  scheduler.template in_block_order<!Source::kAligned>(
+      params.start.prefetch, prefetch, [&](const ListItem& item) {
+        Source source(item.x, params.dtype, item.streams, item.tile);
+        return TileEngine<Source, kSink>(source, item.tile, params.format, item.target)
+            .run(params.start.noop, NoSums{});
+      });
 }
 
 template <int kCapacity>

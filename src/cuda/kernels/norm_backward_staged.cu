@@ -251,7 +251,12 @@ Kernel<NormBackwardParams> staged_of_type(Staging staging, bool aligned) {
   if constexpr (can_stage({kType, false}, kOwn)) {
     if (!aligned) return handle(norm_backward_staged<kType, kStaging, false, kCentered>);
   }
-  return handle(norm_backward_staged<kType, kStaging, true, kCentered>);
+  // Rows of so few F32 vectors always come several at a time.
+  if constexpr (kOwn == Staging{8, 1, 2}) {
+    return {};
+  } else {
+    return handle(norm_backward_staged<kType, kStaging, true, kCentered>);
+  }
 }
 
 template <bool kCentered>

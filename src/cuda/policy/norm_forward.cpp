@@ -103,7 +103,7 @@ Forward lookahead(const Card& card, const NormForward& args, Forward choice) {
   // All of an item's segments in one round if they fit, or else the same number for each warp.
   const std::int64_t wanted =
       numerics::round_up(numerics::ceil_div(grid.step, grid.across.value) * geometry.segments.value, in_warp);
-  const int most = std::max(fitting(per_sm), std::min(fitting(1), in_block));
+  const int most = std::max(fitting(per_sm), std::min(fitting(1), in_block / 2));
   const int slots = wanted <= most    ? static_cast<int>(wanted)
                     : most < in_block ? most
                                       : most - most % in_block;
