@@ -67,7 +67,7 @@ if(FUSE8_WITH_CUDA)
 
   # One file of each family of kernels, for the oldest and the newest GPUs: a quick check that they compile.
   list(FILTER sources INCLUDE REGEX "\\.cu$")
-  list(FILTER sources EXCLUDE REGEX "/(list_long|tile_(activat.*|gated.*|dequantized|normalized|rotary_grad))\\.cu$")
+  list(FILTER sources EXCLUDE REGEX "/(list_long|norm_tiles_(fp8|block)|tile_(activat.*|gated.*|dequantized|normalized|rotary_grad))\\.cu$")
   add_library(fuse8_other_gpus OBJECT EXCLUDE_FROM_ALL ${sources})
   set_target_properties(fuse8_other_gpus PROPERTIES CUDA_ARCHITECTURES "80-real;120-real")
   target_link_libraries(fuse8_other_gpus PRIVATE fuse8_internal)

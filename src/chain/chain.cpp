@@ -72,7 +72,10 @@ void call(const Plan& plan, const ChainBackward& args, bool is_backward, const C
   check.finish(context, measure(plan, args, is_backward, check));
   check_gemms(plan, check.device());
   const ops::Trace trace(check.operation());
-  run(plan, args, is_backward, &context);
+  const auto tokens = static_cast<double>(leading_matrix(plan, args, is_backward).rows);
+  plan::chain_engine(check.operation(), check.device())
+      .run_pass(tokens * plan.weight_elements, check.device(), context,
+                [&] { run(plan, args, is_backward, &context); });
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -45,6 +46,13 @@ inline constexpr std::size_t kSpareFloats = std::size_t{1} << 16U;
 class ChainEngine {
  public:
   virtual ~ChainEngine() = default;
+
+  // Calls `work`, which makes all the calls of one pass. `multiplications` are those of the chain's linear
+  // steps in forward.
+  virtual void run_pass(double /*multiplications*/, Device /*device*/, const Context& /*context*/,
+                        const std::function<void()>& work) const {
+    work();
+  }
 
   // What the device lacks for GEMMs in this format; empty if nothing.
   [[nodiscard]] virtual std::string gemm_obstacle(const Format& format, Device device) const = 0;

@@ -2,6 +2,7 @@
 #include "cublaslt/backend.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/describe.hpp"
+#include "cuda/launcher.hpp"
 #include "cuda/policy/others.hpp"
 
 namespace fuse8::cuda {
@@ -15,7 +16,15 @@ class CudaChainEngine final : public ChainEngine {
 
   void gemm(const Gemm& args, const Context& context) const override {
     const DeviceScope scope(args.out.device);
+    flush_launches();
     cublaslt::gemm(args, context);
+  }
+
+  void run_pass(double multiplications, Device device, const Context& context,
+                const std::function<void()>& work) const override {
+    if (!policy::batches_launches(card(device), multiplications)) return work();
+    const DeviceScope scope(device);
+    batch_launches(card(device), context.stream, work);
   }
 
   void add(const Terms& terms, Factor factor, const View& out, const Context& context) const override {

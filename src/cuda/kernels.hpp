@@ -41,15 +41,19 @@ Kernel<TransposeParams> transpose_kernel(int element_size, bool aligned);
 // What a group of lanes of the rowwise norm kernel holds: a vector of each of several rows that fit a tile, a
 // row for part of a warp, or a segment for a whole one.
 enum class RowHold : std::uint8_t { SeveralRows, ShortRow, Segment };
-inline constexpr int kMostRowThreads = 512;
-constexpr int rows_held(RowHold hold, bool packed) {
-  return hold != RowHold::SeveralRows ? 1 : packed ? 8 : 4;
+// Only the widest rows, which have the most vectors in each lane, take a second step to merge their segments.
+constexpr int most_segments(int vectors) { return vectors == kMostVectors ? 32 : 16; }
+constexpr int rows_held(RowHold hold) { return hold == RowHold::SeveralRows ? 4 : 1; }
+// The fewest that cause next to no spills. `packed` rows are aligned and of 16 bits.
+constexpr int row_registers(bool packed, RowHold hold, int vectors) {
+  if (!packed) return vectors <= kFewestVectors ? 80 : 96;
+  return vectors == kMostVectors ? 72 : vectors == kFewestVectors && hold == RowHold::Segment ? 56 : 64;
 }
-constexpr int row_registers(bool aligned) { return aligned ? 80 : 128; }
-Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold);
+Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold, int vectors);
 inline constexpr int kMostFewRowThreads = 1024;
 Kernel<NormRowsParams> norm_few_rows_kernel(DType dtype);
-Kernel<NormTilesParams> norm_tiles_kernel(Variant variant);
+template <SinkKind kSink>
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, const RowGeometry& geometry);
 Kernel<NormTilesParams> norm_one_tile_kernel(Variant variant);
 // Unaligned rows must be 16-bit and of a usual width.
 constexpr bool can_stage(Variant variant, Staging staging) {

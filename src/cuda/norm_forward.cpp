@@ -34,18 +34,33 @@ ConstView normalized_input(const NormForward& args) {
   return args.sum.present() ? ConstView(args.sum) : args.x;
 }
 
+// As in NormRowsParams.
+bool is_usual(const NormForward& args, const NormOptions& options, const ConstView& addend) {
+  const View& z = args.z.rowwise;
+  const bool has_amax = args.z.amax != nullptr;
+  const bool has_usual_weights = args.gamma.dtype == args.x.dtype &&
+                                 args.beta.present() == args.mu.present() &&
+                                 (options.gamma_mode == GammaMode::Plain ||
+                                  (options.gamma_mode == GammaMode::ZeroCentered && !args.mu.present()));
+  const bool is_like_x = z.present() && z.dtype == args.x.dtype && !has_amax;
+  if (addend.present()) return has_usual_weights && is_like_x && !args.mu.present();
+  return has_usual_weights && (is_like_x || (z.present() ? z.dtype == DType::E4M3 : has_amax));
+}
+
 void launch_rows(const policy::Forward& choice, const NormForward& args, const NormOptions& options,
                  const Context& context, const ConstView& addend = {}) {
   const Queue queue(args.x.device, context);
-  const auto kernel = choice.kernel == NormKernel::FewRows ? norm_few_rows_kernel(args.x.dtype)
-                                                           : norm_rows_kernel(choice.variant, choice.hold);
+  const auto kernel = choice.kernel == NormKernel::FewRows
+                          ? norm_few_rows_kernel(args.x.dtype)
+                          : norm_rows_kernel(choice.variant, choice.hold, choice.geometry.vectors);
   queue.launch(kernel, choice.launch,
                {.stats = to_stats(args, options.epsilon, choice),
                 .weights = to_weights(args.gamma, args.beta, options.gamma_mode),
                 .format = norm_format(args),
                 .target = to_target(args.z, {args.x.rows, args.x.cols}),
                 .start = queue.start(choice.launch),
-                .addend = to_in(addend)});
+                .addend = to_in(addend),
+                .is_usual = is_usual(args, options, addend)});
 }
 
 void launch_tiles(const policy::Forward& choice, const NormForward& args, const NormOptions& options,
@@ -74,7 +89,11 @@ void launch_tiles(const policy::Forward& choice, const NormForward& args, const 
   // A kernel, since a memset allows no programmatic dependent launch after it.
   const std::int64_t word_count = kTicketWords + args.x.rows;
   queue.launch(fill_ones_kernel(), {numerics::ceil_div(word_count, 1024), 256}, {words, word_count});
-  queue.launch(norm_tiles_kernel(choice.variant), choice.launch, params);
+  const SinkKind sink = choice.variant.sink;
+  const auto pick = sink == SinkKind::Fp8     ? norm_tiles_kernel<SinkKind::Fp8>
+                    : sink == SinkKind::Block ? norm_tiles_kernel<SinkKind::Block>
+                                              : norm_tiles_kernel<SinkKind::Floats>;
+  queue.launch(pick(choice.variant, choice.geometry), choice.launch, params);
 }
 
 }  // namespace

@@ -182,8 +182,8 @@ struct TransposeParams {
 
 // ---- The row engine
 
-// Statistics are taken over segments of a row, each by a group of lanes, and then merged. The width and the
-// element size alone pick the geometry, and so the order of summation.
+// Statistics are taken over segments of a row, each by a group of lanes, and then merged. The width alone
+// picks the geometry, and so the order of summation.
 struct RowGeometry {
   int lanes;         // In a group: 4, 8, 16 or 32.
   int vectors;       // For each lane, `lanes` apart.
@@ -193,8 +193,10 @@ struct RowGeometry {
   [[nodiscard]] constexpr int threads() const { return lanes * static_cast<int>(segments.value); }
 };
 
-// A lane holds up to 128 bytes.
-constexpr int most_vectors(int element_size) { return 16 / element_size; }
+// The vectors that kernels have room for in a lane. With these, any row wider than a tile fills over three
+// quarters of the room.
+inline constexpr int kFewestVectors = 4;
+inline constexpr int kMostVectors = 6;
 
 struct StatsParams {
   In x;
@@ -219,6 +221,9 @@ struct NormRowsParams {
   SinkTarget target;
   Start start;
   In addend;  // Like x, and added to z.
+  // Plain weights of x's dtype, and as output E4M3, that dtype with no amax, or just the amax. RMSNorm may
+  // also have a zero-centred gamma, and an addend for an output of that dtype.
+  bool is_usual;
 };
 
 // The bytes of shared memory that `cols` elements pass through. Unaligned ones need room for their shift.

@@ -1,30 +1,17 @@
 #include "cuda/runtime.hpp"
 
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <tuple>
 #include <vector>
 
 #include "core/fail.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/hooks.hpp"
+#include "cuda/launcher.hpp"
+#include "cuda/status.hpp"
 
 namespace fuse8::cuda {
 namespace {
-
-void check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  if (status == cudaErrorNoKernelImageForDevice) {
-    fail<UnsupportedError>("{}: this build has kernels for {} only, which this GPU cannot run", what,
-                           architectures());
-  }
-  fail<DeviceError>("{}: CUDA reports {}: {}", what, cudaGetErrorName(status), cudaGetErrorString(status));
-}
 
 int attribute(cudaDeviceAttr which, int device) {
   int value = 0;
@@ -79,26 +66,6 @@ int code_version(Device device) {
   return known;
 }
 
-// With what a kernel declares itself, more than this may pass the default limit of 48 KB.
-constexpr int kSafeSharedBytes = 20 * 1024;
-
-// Lets a kernel use all the shared memory that a block can have on the current device. Asking takes longer
-// than a launch, so each thread remembers where it has.
-void allow_all_shared(const void* kernel, const Card& card, bool again = false) {
-  using Key = std::tuple<const void*, const Card*, int>;
-  thread_local std::array<Key, 251> allowed{};
-  Key& slot = allowed[(reinterpret_cast<std::uintptr_t>(kernel) + reinterpret_cast<std::uintptr_t>(&card)) %
-                      allowed.size()];
-  const Key key{kernel, &card, card.shared_limit()};
-  if (slot == key && !again) return;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int most = card.shared_limit() - static_cast<int>(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
-        "asking for shared memory");
-  slot = key;
-}
-
 void observe(const void* kernel, Footprint stated) {
   const char* name = nullptr;
   check(cudaFuncGetName(&name, kernel), "reading a kernel's name");
@@ -118,17 +85,6 @@ void observe(const void* kernel, Footprint stated) {
 bool driver_is_loaded() {
   int version = 0;
   return cudaDriverGetVersion(&version) == cudaSuccess && version > 0;
-}
-
-constexpr unsigned kDriverApi = 12000;
-
-// The library does not link the driver, so that it loads without one.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kDriverApi, cudaEnableDefault, nullptr), name);
-  if (address == nullptr) fail<DeviceError>("{}: the NVIDIA driver has no such function", name);
-  return reinterpret_cast<Function*>(address);
 }
 
 struct Memory {
@@ -151,7 +107,7 @@ Memory memory_at(const void* pointer) {
   int index = 0;
   void* values[] = {&type, &is_managed, &index};
   const CUresult status = query(std::size(which), which, values, reinterpret_cast<CUdeviceptr>(pointer));
-  check(static_cast<cudaError_t>(status), "finding a pointer's device");
+  check(status, "finding a pointer's device");
   const bool on_card = type == CU_MEMORYTYPE_DEVICE && is_managed == 0;
   return {type != 0, on_card ? std::optional(Device::cuda(index)) : std::nullopt};
 }
@@ -182,7 +138,7 @@ void* symbol_address(const void* symbol, Device device) {
 void* Driver::context() {
   static auto* const get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   CUcontext context = nullptr;
-  check(static_cast<cudaError_t>(get(&context)), "reading the current context");
+  check(get(&context), "reading the current context");
   return context;
 }
 
@@ -215,8 +171,14 @@ Queue::Queue(Device device, const Context& context, const Doubt& doubt)
                         code_version(device) >= kFirstWithDependentLaunch),
       doubt_(doubt) {}
 
-void Queue::launch(const void* kernel, const Launch& shape, const void* params) const {
-  if (shape.shared_bytes > kSafeSharedBytes) allow_all_shared(kernel, card_);
+void Queue::launch(const void* kernel, const Launch& shape, std::span<const std::byte> params) const {
+  KernelCall call{kernel,
+                  0,
+                  static_cast<unsigned>(shape.threads),
+                  static_cast<unsigned>(shape.thread_rows),
+                  shape.shared_bytes,
+                  dependent_launch_};
+  allow_shared(call, card_);
   std::int64_t most = doubt_.unlikely ? policy::unlikely_blocks(card_) : kMostBlocks;
   if (sm_budget_ > 0 && shape.blocks > sm_budget_) {
     int resident = 0;
@@ -225,25 +187,8 @@ void Queue::launch(const void* kernel, const Launch& shape, const void* params) 
           "reading a kernel's occupancy");
     most = std::int64_t{sm_budget_} * std::max(resident, 1);
   }
-  cudaLaunchAttribute dependent_launch{};
-  dependent_launch.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent_launch.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(static_cast<unsigned>(std::clamp<std::int64_t>(shape.blocks, 1, most))),
-      .blockDim = dim3(shape.threads, shape.thread_rows),
-      .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
-      .stream = static_cast<cudaStream_t>(stream_),
-      .attrs = &dependent_launch,
-      .numAttrs = dependent_launch_ ? 1U : 0U};
-  void* arguments[] = {const_cast<void*>(params)};
-  cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
-  if (status == cudaErrorInvalidValue && shape.shared_bytes > kSafeSharedBytes) {
-    // A new context, as after cudaDeviceReset, has forgotten what the last one allowed.
-    cudaGetLastError();
-    allow_all_shared(kernel, card_, true);
-    status = cudaLaunchKernelExC(&config, kernel, arguments);
-  }
-  check(status, "launching a kernel");
+  call.blocks = static_cast<unsigned>(std::clamp<std::int64_t>(shape.blocks, 1, most));
+  enqueue(call, params, card_, stream_);
   if (launch_observer != nullptr) observe(kernel, shape.footprint);
 }
 
@@ -294,6 +239,7 @@ int compute_capability(Device device) { return card(device).compute_capability; 
 
 void fill_bytes(void* data, int value, std::size_t bytes, Device device, const Context& context) {
   const DeviceScope scope(device);
+  flush_launches();
   check(cudaMemsetAsync(data, value, bytes, static_cast<cudaStream_t>(context.stream)), "fill_bytes");
 }
 

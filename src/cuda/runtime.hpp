@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/engine.hpp"
 #include "cuda/context_scope.hpp"
@@ -38,7 +39,7 @@ class Queue {
 
   template <class Params>
   void launch(Kernel<Params> kernel, const Launch& shape, const Params& params) const {
-    launch(kernel.function, shape, &params);
+    launch(kernel.function, shape, std::as_bytes(std::span(&params, 1)));
   }
 
   [[nodiscard]] Start start(const Launch& shape) const {
@@ -49,7 +50,7 @@ class Queue {
   [[nodiscard]] const Card& card() const { return card_; }
 
  private:
-  void launch(const void* kernel, const Launch& shape, const void* params) const;
+  void launch(const void* kernel, const Launch& shape, std::span<const std::byte> params) const;
 
   DeviceScope scope_;
   const Card& card_;

@@ -132,25 +132,28 @@ TEST_P(EveryKernel, Lists) {
   }
 }
 
-// Several rows for 8 and 16 lanes, a row for 4 and 8, one segment, and several. Few aligned rows with no
-// residual have a kernel of their own.
+// Several rows for 8 and 16 lanes, and then each number of vectors for part of a warp and for segments. Few
+// aligned rows with no residual have a kernel of their own, which the knob turns off.
 TEST_P(EveryKernel, NormRows) {
   std::size_t turn = 0;
   for (const Access access : kAccesses) {
-    for (const Shape shape : {Shape{35, 40}, Shape{35, 72}, Shape{9, 168}, Shape{9, 264}, Shape{5, 1048},
-                              Shape{3, 2056}, Shape{2, 16392}}) {
-      Arena arena = bare_arena();
-      check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
-                                    .options = {.kind = kNorms[turn % 2]},
-                                    .dtype = access.dtype,
-                                    .z = {.dtype = kFloats[turn / 2 % 5], .directions = Directions::Rows},
-                                    .residual = turn % 3 == 0 ? Residual::SumOverX : Residual::None});
+    for (const Shape shape : {Shape{35, 40}, Shape{35, 72}, Shape{9, 136}, Shape{9, 168}, Shape{9, 232},
+                              Shape{5, 1048}, Shape{3, 2040}, Shape{3, 2600}, Shape{2, 24584}}) {
+      for (const int few_rows : {0, -1}) {
+        detail::set_knob("few_rows", few_rows);
+        Arena arena = bare_arena();
+        check_norm(arena, ForwardSpec{.shape = {shape.rows, shape.cols - access.short_by},
+                                      .options = {.kind = kNorms[turn % 2]},
+                                      .dtype = access.dtype,
+                                      .z = {.dtype = kFloats[turn / 2 % 5], .directions = Directions::Rows},
+                                      .residual = turn % 3 == 0 ? Residual::SumOverX : Residual::None});
+      }
       ++turn;
     }
   }
 }
 
-// The three geometries of the statistics, each with every sink. The sum is in place because a tile reads it
+// Three geometries of the statistics, each with every sink. The sum is in place because a tile reads it
 // in whole words, which for an unaligned row cover bytes that the next row has yet to write. So small a
 // matrix reaches the lookahead kernel only under an SM budget.
 TEST_P(EveryKernel, NormTiles) {

@@ -23,9 +23,9 @@ constexpr Shape kAlignedAndRagged[] = {{144, 272}, {131, 141}};
 // A row for a warp, for a block and for several passes, each with and without vectors.
 constexpr Shape kNarrowAndWide[] = {{37, 264}, {37, 141}, {16, 4096}, {5, 4099}, {3, 18432}, {2, 40001}};
 
-// One for each way to spread a row over lanes: parts of a warp, an odd number of vectors, a short last
-// segment.
-constexpr Index kEachGeometry[] = {56, 104, 168, 256, 328, 520, 1160, 2312, 4616};
+// One for each way to spread a row over lanes: each number of vectors, for parts of a warp and for
+// segments of which the last is short.
+constexpr Index kEachGeometry[] = {56, 104, 168, 256, 328, 520, 1160, 2040, 2312, 2600, 4616};
 
 constexpr OutputSpec kRowwiseF32{.dtype = DType::F32, .directions = Directions::Rows};
 constexpr OutputSpec kRowwiseBf16{.dtype = DType::BF16, .directions = Directions::Rows};
@@ -41,6 +41,32 @@ TEST_P(NormForwardTest, AnyWidth) {
         check_norm(device(), spec);
         spec.z = {.dtype = dtype, .directions = Directions::Rows};
         check_norm(device(), spec);
+      }
+    }
+  }
+}
+
+// The row kernel has code of its own for these. With a residual, so few rows come to it too.
+TEST_P(NormForwardTest, TheUsualOutputsInEachGeometry) {
+  std::vector<Index> widths(std::begin(kEachGeometry), std::end(kEachGeometry));
+  widths.insert(widths.end(), {24584, 43008});  // Two steps to merge the segments, and the most of them.
+  for (const Index width : widths) {
+    for (const Norm kind : kNorms) {
+      for (const DType dtype : {DType::BF16, DType::F16}) {
+        for (const OutputSpec& z :
+             {OutputSpec{.directions = Directions::Rows},
+              OutputSpec{.dtype = dtype, .directions = Directions::Rows, .amax = std::nullopt},
+              OutputSpec{.dtype = DType::F32, .directions = Directions::Neither}}) {
+          check_norm(device(), ForwardSpec{.shape = {width < 4096 ? 37 : 2, width},
+                                           .options = {.kind = kind,
+                                                       .gamma_mode = kind == Norm::Rms && dtype == DType::F16
+                                                                         ? GammaMode::ZeroCentered
+                                                                         : GammaMode::Plain},
+                                           .dtype = dtype,
+                                           .weights = dtype,
+                                           .z = z,
+                                           .residual = Residual::Separate});
+        }
       }
     }
   }

@@ -120,7 +120,7 @@ void check_forward(const Card& card, NormForward args, int sm_budget) {
   ASSERT_TRUE(fits(card, choice.launch));
   const RowGeometry& geometry = choice.geometry;
   ASSERT_GE(Index{geometry.segment_cols()} * geometry.segments.value, args.x.cols);
-  ASSERT_LE(geometry.vectors, most_vectors(size_of(args.x.dtype)));
+  ASSERT_LE(geometry.vectors, kMostVectors);
   if (choice.kernel != NormKernel::Lookahead) return;
   const int slots = choice.lookahead.slots;
   ASSERT_TRUE(slots > 0 && slots <= kMostSlots && slots * geometry.lanes % 32 == 0) << slots;
@@ -219,11 +219,26 @@ TEST_P(Policy, ARowIsSplitByItsWidthAndDtypeAlone) {
   });
 }
 
-TEST(RowGeometry, LeavesUnderAFifthOfItsLanesIdle) {
+TEST(RowGeometry, LeavesUnderAQuarterOfItsRoomEmpty) {
   for (Index cols = 136; cols <= 32768; cols += 8) {
     const RowGeometry geometry = policy::norm_forward(kH100, forward(DType::BF16, 1, cols, {}), 0).geometry;
-    ASSERT_GT(5 * cols, Index{4} * geometry.segment_cols() * geometry.segments.value) << cols;
+    ASSERT_GT(4 * cols, Index{3} * geometry.segment_cols() * geometry.segments.value) << cols;
   }
+}
+
+TEST(FastMemory, GetsMoreBytesInFlight) {
+  constexpr Card kH200{90, 132, 227 * 1024, 4814};
+  const auto threads = [](const Card& card) {
+    const Launch launch = policy::norm_backward(card, backward(DType::BF16, 8192, 4096), 0).launch;
+    return launch.threads * launch.thread_rows;
+  };
+  EXPECT_GT(threads(kH200), threads(kH100));
+}
+
+TEST(Batches, AreForSmallChainsWithGemms) {
+  EXPECT_TRUE(policy::batches_launches(kH100, 256.0 * 2 * 512 * 2048));
+  EXPECT_FALSE(policy::batches_launches(kH100, 8192.0 * 1024 * 1024));
+  EXPECT_FALSE(policy::batches_launches(kH100, 0));
 }
 
 }  // namespace

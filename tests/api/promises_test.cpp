@@ -5,8 +5,10 @@
 #include <limits>
 
 #include "harness/busy_card.hpp"
+#include "harness/chains.hpp"
 #include "harness/operations.hpp"
 #include "harness/target.hpp"
+#include "plan/inspect.hpp"
 
 namespace fuse8::test {
 namespace {
@@ -195,6 +197,39 @@ TEST_P(Busy, EveryKernelFinishesOnTheFewSmsThatAreLeft) {
     expect_same_bits(arena.snapshot(), wanted);
   }
   arena.expect_intact();
+}
+
+// Both chains use the same graphs, and the second changes their arguments before the first has run.
+TEST_P(Busy, ASmallChainsGraphsNeitherWaitNorMixUpCalls) {
+  for (const Recipe& recipe : every_recipe(device())) {
+    const Stream stream = make_stream(device());
+    Arena arena(device());
+    ChainSpec spec = gated_block(recipe);
+    const TestChain first(arena, spec);
+    spec.tokens += 256;
+    const TestChain second(arena, spec);
+    const auto both = [&] {
+      for (const TestChain* chain : {&first, &second}) {
+        chain->forward(stream.get());
+        chain->backward(stream.get());
+      }
+    };
+    detail::set_knob("graphs", 0);
+    both();
+    detail::set_knob("graphs", -1);
+    wait_for(stream);
+    const Snapshot wanted = arena.snapshot();
+    arena.restore_outputs();
+    {
+      const BusyCard busy(0);
+      if (!busy.spinning()) GTEST_SKIP() << "kernels do not run side by side here, as under a sanitizer";
+      both();
+      EXPECT_TRUE(busy.spinning()) << "a call waited for the card";
+    }
+    wait_for(stream);
+    expect_same_bits(arena.snapshot(), wanted);
+    arena.expect_intact();
+  }
 }
 
 #endif

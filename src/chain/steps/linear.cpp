@@ -95,6 +95,7 @@ class LinearStep final : public PlannedStep {
     }
     planner.plan.weight_cache_bytes.push_back(
         Weights::cache_bytes(recipe_.weight.format, weight_rows(), weight_cols()));
+    planner.plan.weight_elements += static_cast<double>(weight_rows() * weight_cols());
     planner.plan.has_gemms = true;
     planner.value.cols = outputs_;
   }

@@ -10,8 +10,14 @@
 
 namespace fuse8::cuda {
 
-template <VectorAccess Access>
+// `kLanes` and `kVectors` are the geometry's, or 0 to leave them to run time.
+template <VectorAccess Access, int kLanes, int kVectors>
 class Publisher {
+  static constexpr bool kWide = kLanes == 32;
+  static constexpr bool kUnrolled = kVectors > 0;
+  static constexpr int kRoom = kUnrolled ? kVectors : kMostVectors;
+  using Run = StagedRun<Access, kLanes, kRoom>;
+
  public:
   __device__ __forceinline__ explicit Publisher(const NormTilesParams& params)
       : params_(params), in_(params.stats), warp_(warp_uniform(static_cast<int>(thread_x() / 32))) {}
@@ -62,7 +68,7 @@ class Publisher {
 #pragma unroll 1
     for (int base = 0;; base += round) {
       Moments* const posted = shared[parity];
-      whole_warps() ? measure_round<32>(base, posted) : measure_round<0>(base, posted);
+      measure_round(base, posted);
       parity ^= 1;
       const bool last = base + round >= total_;
       if (!last) fetch_round(base + round);
@@ -78,10 +84,6 @@ class Publisher {
   }
 
  private:
-  static constexpr int kVectors = kVectorsHeld<Access>;
-  // Unaligned rows take so much code that they have just one copy of it.
-  static constexpr bool kUnrolled = Access::kAligned;
-
   // What a half-warp has of the row that it merges. Half-warp h takes row h.
   struct Merging {
     float pivot = 0.0F;
@@ -91,11 +93,9 @@ class Publisher {
   __device__ __forceinline__ bool has_residual() const { return in_.residual.data != nullptr; }
 
   __device__ __forceinline__ const Divisor& segments() const { return in_.geometry.segments; }
-  __device__ __forceinline__ bool whole_warps() const { return Access::kAligned && in_.geometry.lanes == 32; }
 
-  template <int kLanes>
-  __device__ __forceinline__ StagedRun<Access, kLanes, kVectors> staged_run() const {
-    return {in_.geometry.vectors, in_.geometry.lanes};
+  __device__ __forceinline__ Run staged_run() const {
+    return {kUnrolled ? kVectors : in_.geometry.vectors, kWide ? 32 : pinned(in_.geometry.lanes), thread_x()};
   }
 
   // A segment of a row, and its place in shared memory.
@@ -110,18 +110,17 @@ class Publisher {
   };
 
   // Calls `visit(part)` while the warp has any.
-  template <int kLanes, class Visit>
-  __device__ __forceinline__ void each_part(int base, Visit&& visit) const {
-    constexpr bool kWide = kLanes == 32;
-    const int cols = staged_run<kLanes>().cols();
+  template <class Visit>
+  __device__ __forceinline__ void each_part(const Run& run, int base, Visit&& visit) const {
+    const int cols = run.cols();
     const int bytes = staged_bytes(cols, element_size<Access>(in_.dtype), Access::kAligned);
-    const int lane_bits = kWide ? 5 : __popc(in_.geometry.lanes - 1);
+    const int lane_bits = kWide ? 5 : __popc(run.lanes() - 1);
     const int end = min(params_.slots, total_ - base);
 #pragma unroll 1
     for (int first = warp_ << (5 - lane_bits); first < end; first += kTileThreads >> lane_bits) {
       const int n = kWide ? first : first + static_cast<int>(thread_x() % 32 >> lane_bits);
       const std::uint32_t index = base + n;
-      constexpr bool kSegmented = kWide || !Access::kAligned;
+      constexpr bool kSegmented = kWide || !kUnrolled;
       const std::uint32_t row = kSegmented ? index / segments() : index;
       const int segment = kSegmented ? static_cast<int>(index - row * segments().value) : 0;
       char* const slot = dynamic_shared() + params_.first_slot + n * (has_residual() ? 2 * bytes : bytes);
@@ -133,42 +132,52 @@ class Publisher {
     return matrix.data + part.row * matrix.pitch + std::int64_t{part.col} * element_size<Access>(in_.dtype);
   }
 
-  template <int kLanes>
-  __device__ __forceinline__ void fetch_parts(int base) const {
-    each_part<kLanes>(base, [&](const Part& part) {
-      const int count = part.wanted ? in_.cols - part.col : 0;
-      const auto fetch_from = [&](const In& matrix, char* slot, CachePolicy policy) {
-        staged_run<kLanes>().fetch(slot, in_.dtype, start(part, matrix), count, matrix.end, policy);
-      };
-      fetch_from(in_.x, part.slot, cache_policy(!in_.streams));
-      if (has_residual()) fetch_from(in_.residual, part.residual_slot, streaming());
-    });
-  }
-
   __device__ __forceinline__ void fetch_round(int base) const {
     __syncwarp();
-    whole_warps() ? fetch_parts<32>(base) : fetch_parts<0>(base);
+    const Run run = staged_run();
+    each_part(run, base, [&](const Part& part) {
+      const int count = part.wanted ? in_.cols - part.col : 0;
+      const auto fetch_from = [&](const In& matrix, char* slot, CachePolicy policy) {
+        run.fetch(slot, in_.dtype, start(part, matrix), count, matrix.end, policy);
+      };
+      // The tiles read x again, unless they read the sum.
+      if (!has_residual()) return fetch_from(in_.x, part.slot, cache_policy(true));
+      fetch_from(in_.x, part.slot, streaming());
+      fetch_from(in_.residual, part.residual_slot, streaming());
+    });
     commit_copies();
   }
 
-  template <int kLanes>
   __device__ __forceinline__ void measure_round(int base, Moments* posted) const {
-    const auto run = staged_run<kLanes>();
+    const Run run = staged_run();
     wait_for_copies();
     __syncwarp();
-    each_part<kLanes>(base, [&](const Part& part) {
-      Piece<Access, kLanes, kVectors> piece;
+    each_part(run, base, [&](const Part& part) {
+      Piece<Access, kLanes, kRoom> piece;
       piece.locate(in_, part.row, part.segment, part.wanted);
-      const auto vector = [&](int v) {
-        auto x = run.read(part.slot, in_.dtype, start(part, in_.x), v);
-        if (has_residual())
-          x = piece.add(in_, v, x, run.read(part.residual_slot, in_.dtype, start(part, in_.residual), v));
-        return Access::decode(in_.dtype, x);
+      const auto x = [&](int v) { return run.read(part.slot, in_.dtype, start(part, in_.x), v); };
+      const auto plus_residual = [&](int v, const auto& raw) {
+        return piece.add(in_, v, raw, run.read(part.residual_slot, in_.dtype, start(part, in_.residual), v));
       };
-      visit_centered(in_, [&](auto centered) {
-        const Moments moments = piece.template moments<decltype(centered)::value, kUnrolled>(vector);
-        if (run.lane() == 0) posted[part.n] = moments;
-      });
+      const auto post = [&](auto&& raw) {
+        visit_centered(in_, [&](auto centered) {
+          const Moments moments = piece.template moments<decltype(centered)::value, kUnrolled>(
+              [&](int v) { return Access::decode(in_.dtype, raw(v)); }, run.vectors);
+          if (run.lane() == 0) posted[part.n] = moments;
+        });
+      };
+      if constexpr (kUnrolled) {
+        typename Access::Raw held[kVectors];
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v) held[v] = x(v);
+        if (has_residual()) {
+#pragma unroll
+          for (int v = 0; v < kVectors; ++v) held[v] = plus_residual(v, held[v]);
+        }
+        post([&](int v) { return held[v]; });
+      } else {
+        post([&](int v) { return has_residual() ? plus_residual(v, x(v)) : x(v); });
+      }
     });
   }
 

@@ -67,12 +67,16 @@ class Merger {
   float squares_ = 0.0F;
 };
 
-// For a row whose segments, at most 16, are all at hand.
+// For a row whose segments, at most 16 times `kSteps`, are all at hand.
+template <int kSteps = 1>
 __device__ __forceinline__ Moments merge_segments(const Moments* segments, unsigned count) {
   const float pivot = segments[0].pivot;
-  const unsigned own = threadIdx.x % Merger::kLanes;
   Merger merger;
-  if (own < count) merger.add(pivot, segments[own]);
+#pragma unroll
+  for (int n = 0; n < kSteps; ++n) {
+    const unsigned own = n * Merger::kLanes + threadIdx.x % Merger::kLanes;
+    if (own < count) merger.add(pivot, segments[own]);
+  }
   return merger.total(pivot);
 }
 
@@ -88,20 +92,20 @@ __device__ __forceinline__ void store_stats(const StatsParams& params, std::int6
 }
 
 // The place of one lane's part of one segment. `kLanes` is the geometry's, or 0 for a kernel that serves
-// several.
-template <VectorAccess Access, int kLanes, int kMostVectors>
+// several. `kVectors` is at least the geometry's: any more are zeros.
+template <VectorAccess Access, int kLanes, int kVectors>
 class Piece {
  public:
   using Raw = typename Access::Raw;
 
   __device__ __forceinline__ void locate(const StatsParams& params, std::int64_t row, int segment,
                                          bool wanted) {
-    lanes_ = kLanes > 0 ? kLanes : params.geometry.lanes;
-    vectors_ = kMostVectors > 1 ? params.geometry.vectors : 1;
-    const int first = segment * vectors_ * step();
+    lanes_ = kLanes > 0 ? kLanes : pinned(params.geometry.lanes);
+    const int cols = (kVectors > 1 ? params.geometry.vectors : 1) * step();
+    const int first = segment * cols;
     row_ = row;
     col_ = pinned(first + lane() * kVec);
-    left_ = wanted ? min(params.cols, first + vectors_ * step()) - col_ : kNoRow;
+    left_ = wanted ? min(params.cols, first + cols) - col_ : kNoRow;
   }
 
   // What follows from a copy is worked out anew, and so takes no registers until then.
@@ -109,6 +113,7 @@ class Piece {
     Piece other = *this;
     other.lanes_ = kLanes > 0 ? kLanes : pinned(lanes_);
     other.col_ = pinned(col_);
+    other.left_ = pinned(left_);
     return other;
   }
 
@@ -121,8 +126,6 @@ class Piece {
   }
 
   __device__ __forceinline__ int lanes() const { return kLanes > 0 ? kLanes : lanes_; }
-  // The same in the whole block, so a branch on it skips the vector's work.
-  __device__ __forceinline__ bool in_geometry(int v) const { return v == 0 || v < vectors_; }
   __device__ __forceinline__ int col(int v) const { return col_ + v * step(); }
   __device__ __forceinline__ int count(int v) const { return left_ - v * step(); }
   __device__ __forceinline__ bool has(int v) const { return left_ > v * step(); }
@@ -152,19 +155,16 @@ class Piece {
     return Access::encode(dtype, sum);
   }
 
-  // The whole segment's moments, in every lane. `x(v)` gives this piece's vectors.
+  // The whole segment's moments, in every lane. `x(v)` gives this piece's vectors. Without
+  // `kUnrolled`, only the first `vectors` are asked for.
   template <bool kCentered, bool kUnrolled = true, class Vectors>
-  __device__ __forceinline__ Moments moments(Vectors&& x) const {
+  __device__ __forceinline__ Moments moments(Vectors&& x, int vectors = kVectors) const {
     const Vec first = x(0);
     const float pivot = kCentered ? pivot_from(lane_sum(lanes(), sample(first))) : 0.0F;
     Deviations own;
-#pragma unroll
-    for (int v = 0; v < (kUnrolled ? kMostVectors : 1); ++v) {
-      if (!in_geometry(v)) break;
-      deviate<kCentered>(own, v, v == 0 ? first : x(v), pivot);
-    }
-#pragma unroll 1
-    for (int v = 1; !kUnrolled && v < vectors_; ++v) deviate<kCentered>(own, v, x(v), pivot);
+    deviate<kCentered>(own, 0, first, pivot);
+#pragma unroll(kUnrolled ? kVectors : 1)
+    for (int v = 1; v < (kUnrolled ? kVectors : vectors); ++v) deviate<kCentered>(own, v, x(v), pivot);
     return {pivot, kCentered ? lane_sum(lanes(), own.sum()) : 0.0F, lane_sum(lanes(), own.square()),
             length()};
   }
@@ -224,14 +224,19 @@ class Piece {
 
   std::int64_t row_;
   int lanes_;
-  int vectors_;
   int col_;
   int left_;  // Elements from `col_` to the end of the segment.
 };
 
-// Unaligned rows have their dtype as a branch, so they need room for the smaller one's vectors.
-template <VectorAccess Access>
-inline constexpr int kVectorsHeld = most_vectors(Access::kAligned ? Access::kRegisters / 2 : 2);
+// Calls `body` with a geometry's vectors as a constant.
+#pragma nv_exec_check_disable
+template <class Body>
+__host__ __device__ __forceinline__ auto visit_vectors(int vectors, Body&& body) {
+  static_assert(kFewestVectors == 4 && kMostVectors == 6);
+  if (vectors == 4) return body(std::integral_constant<int, 4>{});
+  if (vectors == 5) return body(std::integral_constant<int, 5>{});
+  return body(std::integral_constant<int, 6>{});
+}
 
 // Calls `body` with whether the norm subtracts the mean, as a constant.
 template <class Body>

@@ -10,13 +10,14 @@
 namespace fuse8::cuda {
 
 // `kLanes` may be 0, to leave that to run time.
-template <VectorAccess Access, int kLanes, int kMostVectors>
+template <VectorAccess Access, int kLanes, int kRoom>
 struct StagedRun {
-  int vectors = kMostVectors;
+  int vectors = kRoom;
   int any_lanes = kLanes;
+  unsigned thread = threadIdx.x;
 
   __device__ __forceinline__ int lanes() const { return kLanes > 0 ? kLanes : any_lanes; }
-  __device__ __forceinline__ int lane() const { return static_cast<int>(threadIdx.x) & (lanes() - 1); }
+  __device__ __forceinline__ int lane() const { return static_cast<int>(thread) & (lanes() - 1); }
   __device__ __forceinline__ int cols() const { return lanes() * vectors * kVec; }
 
   // `count` is the number of elements from `from` to the end of the row. The rest arrive as zeros.
@@ -38,7 +39,7 @@ struct StagedRun {
       return Access::kAligned ? (offset < left ? 16 : 0) : min(max(left - offset, 0), 16);
     };
 #pragma unroll
-    for (int n = 0; n < kMostVectors * (Access::kRegisters / 4); ++n) {
+    for (int n = 0; n < kRoom * (Access::kRegisters / 4); ++n) {
       if (n >= vectors * (size / 2)) break;
       const int offset = n * 16 * lanes();
       copy_async(kLanes > 0 ? target + offset : copy_target(slot + own + offset), source + offset,

@@ -2,7 +2,7 @@
 //
 // Block  One aligned row, and a thread for each vector of it.
 // Plan   All loads start together. The first warps take a segment's moments each, from shared memory, and a
-//        thread then has only its own 8 values left to do, where the row kernel's has up to 64.
+//        thread then has only its own 8 values left to do, where the row kernel's has up to 48.
 #include "cuda/device/row_stats.cuh"
 #include "cuda/device/tensor_sink.cuh"
 #include "cuda/device/weights.cuh"
@@ -30,13 +30,15 @@ __device__ __forceinline__ void normalize_row(const NormRowsParams& params, bool
   const unsigned warp = thread_x() / 32;
   const unsigned parts = in.geometry.segments.value;
   if (warp < parts) {
-    Piece<Access, 0, kVectorsHeld<Access>> piece;
-    piece.locate(in, row, static_cast<int>(warp), true);
-    visit_centered(in, [&](auto centered) {
-      const Moments moments = piece.template moments<decltype(centered)::value>([&](int v) {
-        return Access::decode(in.dtype, piece.has(v) ? vectors[piece.col(v) / kVec] : decltype(raw){});
+    visit_vectors(in.geometry.vectors, [&](auto room) {
+      Piece<Access, 0, decltype(room)::value> piece;
+      piece.locate(in, row, static_cast<int>(warp), true);
+      visit_centered(in, [&](auto centered) {
+        const Moments moments = piece.template moments<decltype(centered)::value>([&](int v) {
+          return Access::decode(in.dtype, piece.has(v) ? vectors[piece.col(v) / kVec] : decltype(raw){});
+        });
+        if (thread_x() % 32 == 0) segments[warp] = moments;
       });
-      if (thread_x() % 32 == 0) segments[warp] = moments;
     });
   }
   __syncthreads();

@@ -9,7 +9,8 @@
 
 namespace fuse8::cuda {
 
-// Choices that a sweep can override (plan/inspect.hpp). None of them changes a row's results.
+// Choices that a sweep can override (plan/inspect.hpp). Only `TwoSegments` changes a row's results:
+// at 1 a lane of norm forward holds the most that it can, and at 0 the least.
 enum class Knob {
   Overlap,
   SharedKb,
@@ -26,14 +27,14 @@ enum class Knob {
   ReduceAcross,
   PrefetchKb,
   PrefetchFrom,
-  RowVectors,
-  BackwardHeld
+  Graphs
 };
 
-inline constexpr std::array<std::string_view, 17> kKnobNames = {
-    "overlap",       "shared_kb",   "early_waves",   "tile_overlap",     "row_block",        "two_segments",
-    "few_rows",      "two_pass_kb", "lead_kb",       "backward_threads", "backward_streams", "backward_even",
-    "reduce_across", "prefetch_kb", "prefetch_from", "row_vectors",      "backward_held"};
+inline constexpr std::array<std::string_view, 16> kKnobNames = {
+    "overlap",       "shared_kb",        "early_waves",      "tile_overlap",
+    "row_block",     "two_segments",     "few_rows",         "two_pass_kb",
+    "lead_kb",       "backward_threads", "backward_streams", "backward_even",
+    "reduce_across", "prefetch_kb",      "prefetch_from",    "graphs"};
 
 using Knobs = std::array<std::optional<int>, kKnobNames.size()>;
 inline constexpr Knobs kNoKnobs{};

@@ -14,7 +14,7 @@ struct Team {
 };
 
 // The smallest team that takes the row in one batch, if one can.
-Team team_of(const Card& card, const ConstView& x) {
+Team team_of(const ConstView& x) {
   const std::int64_t vectors = numerics::ceil_div(x.cols, kVec);
   for (const Staging staging : stagings(x.dtype)) {
     if (staging.lanes < 32 && vectors <= std::int64_t{staging.lanes} * staging.vectors)
@@ -23,9 +23,7 @@ Team team_of(const Card& card, const ConstView& x) {
   const Staging usual = usual_staging(x.dtype);
   const Staging staging =
       vectors <= std::int64_t{kStagedThreads} * usual.vectors ? usual : wide_staging(x.dtype);
-  std::int64_t warps = numerics::ceil_div(vectors, 32 * staging.vectors);
-  const std::int64_t more = numerics::ceil_div(vectors, 32 * card.tuned(Knob::BackwardHeld, 8));
-  if (more > warps && more <= 16 && staging == usual) warps = more;
+  const std::int64_t warps = numerics::ceil_div(vectors, 32 * staging.vectors);
   return {staging, static_cast<int>(numerics::ceil_div(vectors, 32 * warps)),
           static_cast<int>(std::min<std::int64_t>(32 * warps, kGeneralThreads))};
 }
@@ -36,14 +34,20 @@ int usable_teams(std::int64_t teams, int size) {
 }
 
 // About 384 threads keep memory busy, and leave registers for the reduction kernel to start beside them.
-int staged_teams(const Card& card, int size) {
-  const int threads = std::max(card.tuned(Knob::BackwardThreads, 384), 32);
+// Where a row leaves a quarter of its team's room empty, or memory is fast, they have too few bytes in
+// flight, and 512 gain up to 0.07.
+int staged_teams(const Card& card, const NormBackward& args, const Team& team) {
+  const int size = team.size;
+  const std::int64_t three_quarters = std::int64_t{size} * team.staging.vectors * kVec * 3 / 4;
+  const bool is_sparse = size < 32 ? args.x.cols <= three_quarters : args.x.cols < three_quarters;
+  const bool needs_more = !args.add.present() && (is_sparse || card.has_fast_memory());
+  const int threads = std::max(card.tuned(Knob::BackwardThreads, needs_more ? 512 : 384), 32);
   return usable_teams(std::clamp((threads + size / 2) / size, 1, kStagedThreads / size), size);
 }
 
 std::optional<Launch> staged(const Card& card, const NormBackward& args, Variant variant, const Team& team) {
   if (!can_stage(variant, team.staging) || team.size > kStagedThreads) return std::nullopt;
-  const int teams = staged_teams(card, team.size);
+  const int teams = staged_teams(card, args, team);
   const int threads = teams * team.size;
   const int batch_bytes = StagedBatch(variant.dtype, team.staging, variant.aligned).bytes(args.add.present());
   const int gamma_bytes = team.size * team.staging.vectors * kVectorBytes;
@@ -95,7 +99,7 @@ bool streams(const Card& card, const NormBackward& args) {
 Backward norm_backward(const Card& card, const NormBackward& args, int sm_budget) {
   const DType dtype = args.x.dtype;
   const bool one_dtype = args.dz.dtype == dtype && (!args.add.present() || args.add.dtype == dtype);
-  const Team team = team_of(card, args.x);
+  const Team team = team_of(args.x);
   Backward choice{.variant = {dtype, one_dtype && all_aligned(args.x, args.dz, args.add, args.dx, args.gamma),
                               SinkKind::Floats},
                   .staging = std::nullopt,

@@ -1,4 +1,5 @@
 #include <bit>
+#include <utility>
 
 #include "cuda/policy/norms.hpp"
 #include "cuda/policy/tiles.hpp"
@@ -6,43 +7,65 @@
 namespace fuse8::cuda::policy {
 namespace {
 
-// Rows wait for their statistics with nothing in flight, so this gains up to 0.08.
-constexpr Reach kRowReach{3072, 0};
+// Rows wait for their statistics with nothing in flight, so this gains up to 0.08. With fast memory, the
+// nearer one gains FP8 rows 0.01 more.
+Reach row_reach(const Card& card) { return {card.has_fast_memory() ? 2048 : 3072, 0}; }
 
-// The fewest lanes that can hold the row, which then share it evenly. So each has more than half of the
-// vectors that it has room for, and skips the rest.
-RowGeometry geometry_of(const Card& card, const ConstView& x) {
-  const std::int64_t vectors = numerics::ceil_div(x.cols, kVec);
-  if (x.cols <= kTile) return {vectors <= 8 ? 8 : 16, 1, Divisor(1)};
-  const int most = std::min(most_vectors(size_of(x.dtype)), card.tuned(Knob::RowVectors, 8));
-  const auto threads = static_cast<std::uint32_t>(numerics::ceil_div(vectors, most));
-  const int lanes = static_cast<int>(std::bit_ceil(std::clamp(threads, 4U, 32U)));
-  const std::int64_t segments = numerics::ceil_div(threads, lanes);
-  return {lanes, static_cast<int>(numerics::ceil_div(vectors, lanes * segments)),
-          Divisor(static_cast<std::uint32_t>(segments))};
+// The fewest lanes that hold the row with so many vectors each.
+RowGeometry split(std::int64_t cols, int vectors) {
+  const auto threads = static_cast<std::uint32_t>(numerics::ceil_div(cols, std::int64_t{kVec} * vectors));
+  const std::uint32_t lanes = std::bit_ceil(std::clamp(threads, 4U, 32U));
+  return {static_cast<int>(lanes), vectors,
+          Divisor(static_cast<std::uint32_t>(numerics::ceil_div(threads, lanes)))};
+}
+
+// A lane takes as long with empty vectors as with full ones, and its fixed work is worth about one.
+std::int64_t cost_of(const RowGeometry& geometry) {
+  return std::int64_t{geometry.threads()} * (geometry.vectors + 1);
+}
+
+bool can_merge(const RowGeometry& geometry) {
+  return std::cmp_less_equal(geometry.segments.value, most_segments(geometry.vectors));
+}
+
+RowGeometry geometry_of(const Card& card, std::int64_t cols) {
+  if (cols <= kTile) return {cols <= 8 * kVec ? 8 : 16, 1, Divisor(1)};
+  if (const int most = card.tuned(Knob::TwoSegments, -1); most >= 0)
+    return split(cols, most > 0 ? kMostVectors : kFewestVectors);
+  RowGeometry best = split(cols, kMostVectors);
+  for (int vectors = kMostVectors - 1; vectors >= kFewestVectors; --vectors) {
+    const RowGeometry other = split(cols, vectors);
+    if (can_merge(other) && cost_of(other) <= cost_of(best)) best = other;
+  }
+  return best;
 }
 
 std::int64_t row_bytes(const NormForward& args) { return args.x.cols * size_of(args.x.dtype); }
 int input_count(const NormForward& args) { return args.sum.present() ? 2 : 1; }
 bool is_packed(Variant variant) { return variant.aligned && size_of(variant.dtype) == 2; }
 
-Forward rows(const Card& card, const NormForward& args, Forward choice) {
+int registers_of(const Forward& choice) {
+  return row_registers(is_packed(choice.variant), choice.hold, choice.geometry.vectors);
+}
+
+// The threads that an SM has registers for. Each quarter of it has 16K, for whole warps.
+int resident_threads(const Forward& choice) { return 16384 / 32 / registers_of(choice) * 128; }
+
+Forward rows(const Card& card, const NormForward& args, int inputs, Forward choice) {
   const int lanes = choice.geometry.threads();
   const auto usual =
       static_cast<int>(std::bit_floor(std::clamp(card.tuned(Knob::RowBlock, 128U), 32U, 512U)));
   const int thread_rows = std::max(usual / lanes, 1);
-  const int block_rows = thread_rows * rows_held(choice.hold, is_packed(choice.variant));
+  const int block_rows = thread_rows * rows_held(choice.hold);
   const std::int64_t blocks = numerics::ceil_div(args.x.rows, block_rows);
-  const int registers = row_registers(choice.variant.aligned);
-  const int per_sm = std::max(65536 / registers / (lanes * thread_rows), 1);
+  const int per_sm = resident_threads(choice) / (lanes * thread_rows);
   choice.kernel = NormKernel::Rows;
-  choice.launch = {
-      blocks,
-      lanes,
-      shift_bytes(lanes * thread_rows, choice.variant.aligned),
-      thread_rows,
-      {registers},
-      prefetch(card, blocks, per_sm, block_rows * row_bytes(args) * input_count(args), kRowReach)};
+  choice.launch = {blocks,
+                   lanes,
+                   shift_bytes(lanes * thread_rows, choice.variant.aligned),
+                   thread_rows,
+                   {registers_of(choice)},
+                   prefetch(card, blocks, per_sm, block_rows * row_bytes(args) * inputs, row_reach(card))};
   return choice;
 }
 
@@ -69,14 +92,15 @@ Forward one_tile(const Card& card, const NormForward& args, Forward choice) {
   choice.grid = tile_grid(card, {args.x.rows, args.x.cols}, {}, args.x.dtype, false);
   choice.launch = tile_launch(choice.grid.down, args.z, choice.variant.aligned);
   choice.launch.prefetch =
-      prefetch(card, choice.grid.down, 2, kTile * row_bytes(args) * input_count(args), kRowReach);
+      prefetch(card, choice.grid.down, 2, kTile * row_bytes(args) * input_count(args), row_reach(card));
   return choice;
 }
 
 // How far the statistics run ahead of the tiles, in bytes of input. Less, and tiles wait; more, and rows
 // leave L2 before their tiles read them. Block scales from a lone block on each SM gain 0.03 with less.
 std::int64_t lead_bytes(const Card& card, std::int64_t cols, bool is_slow) {
-  const int kb = is_slow ? (cols <= 4096 ? 4096 : 6144) : (cols <= 4096 ? 6144 : 7680);
+  const int wide_kb = cols >= 12288 || card.has_fast_memory() ? 9216 : 7680;
+  const int kb = is_slow ? (cols <= 4096 ? 4096 : 6144) : (cols <= 4096 ? 6144 : wide_kb);
   return card.tuned<std::int64_t>(Knob::LeadKb, kb) * 1024;
 }
 
@@ -132,7 +156,7 @@ Forward lookahead(const Card& card, const NormForward& args, Forward choice) {
 Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, const ConstView& addend) {
   const bool is_aligned =
       all_aligned(args.x, args.gamma, args.beta, args.residual, args.sum, addend) && aligned(args.z);
-  const RowGeometry geometry = geometry_of(card, args.x);
+  const RowGeometry geometry = geometry_of(card, args.x.cols);
   // After a residual add only the sum can be wanted again, and that only by a second pass.
   const Forward choice{.kernel = NormKernel::TwoPasses,
                        .variant = {args.x.dtype, is_aligned, sink_of(args.z)},
@@ -145,11 +169,12 @@ Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, c
 
   // The row kernel has no loop over rows, which would cost it a fifth of its speed, so its grid cannot be
   // capped.
-  const bool by_rows = (sm_budget == 0 || sm_budget >= card.sm_count) &&
-                       geometry.threads() <= kMostRowThreads && args.x.rows <= kMostBlocks;
+  const bool by_rows = (sm_budget == 0 || sm_budget >= card.sm_count) && can_merge(geometry) &&
+                       geometry.threads() <= resident_threads(choice) && args.x.rows <= kMostBlocks;
   if (by_rows && !args.z.columnwise.present() && sink_of(args.z) != SinkKind::Block) {
-    return is_aligned && !addend.present() && has_few_rows(card, args) ? few_rows(args, choice)
-                                                                       : rows(card, args, choice);
+    return is_aligned && !addend.present() && has_few_rows(card, args)
+               ? few_rows(args, choice)
+               : rows(card, args, input_count(args) + (addend.present() ? 1 : 0), choice);
   }
   if (args.x.cols <= kTile) return one_tile(card, args, choice);
   // Up to here the input stays in L2, and two passes beat the lookahead kernel, whose lead would be most of

@@ -79,4 +79,10 @@ Launch pieces(const Card& card, numerics::Extent matrix) {
   return {std::min(count, std::int64_t{8} * card.sm_count), kPieceThreads};
 }
 
+// A graph saves the host's time, and costs the card the overlap of programmatic dependent launch. Up to here
+// the GEMMs are over before the host has launched the next. A chain with none has too few kernels to gain.
+bool batches_launches(const Card& card, double multiplications) {
+  return multiplications > 0 && card.tuned(Knob::Graphs, multiplications <= 0x1p31);
+}
+
 }  // namespace fuse8::cuda::policy

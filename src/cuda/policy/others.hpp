@@ -33,4 +33,7 @@ Reduction reduction(const Card& card, numerics::Extent partials, int planes);
 // As many blocks as the card holds at once. They loop over the pieces.
 Launch pieces(const Card& card, numerics::Extent matrix);
 
+// Whether a chain's pass with so many multiplications launches its kernels in graphs.
+bool batches_launches(const Card& card, double multiplications);
+
 }  // namespace fuse8::cuda::policy

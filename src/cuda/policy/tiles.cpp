@@ -114,8 +114,10 @@ Tiles transpose(const Card& card, const ConstView& x, const View& out, bool has_
   // Room for just four blocks on an SM gains a long transpose of bytes 0.01 over six.
   if (aligned(x) && grid.step == kTile && !has_sums && launch.blocks > 12 * std::int64_t{card.sm_count})
     launch.shared_bytes = std::max(launch.shared_bytes, 48 * 1024);
-  // Up to 0.06, and a short grid gains 0.07 with fewer early blocks. F32 has enough in flight.
-  launch.prefetch = prefetch(card, launch.blocks, 4, tile_bytes(size), {size == 4 ? 0 : 2048, 70, 33});
+  // Up to 0.06, and a short grid gains 0.07 with fewer early blocks. F32 has enough in flight. With fast
+  // memory, the nearer reach gains 16-bit elements 0.01 more.
+  const int kb = size == 4 ? 0 : size == 2 && card.has_fast_memory() ? 1536 : 2048;
+  launch.prefetch = prefetch(card, launch.blocks, 4, tile_bytes(size), {kb, 70, 33});
   return {{x.dtype, aligned(x), SinkKind::Floats}, {x.rows, x.cols}, grid, false, launch};
 }
 

@@ -10,12 +10,13 @@
 // Bytes     x comes from memory once and from L2 once.
 // Progress  Items are taken from a ticket counter, and publish before they wait. So a block waits only
 //           for blocks that are already running, however little of the card it has.
+#pragma once
+
 #include "cuda/device/publisher.cuh"
 #include "cuda/device/scheduler.cuh"
 #include "cuda/device/tile_engine.cuh"
 
 namespace fuse8::cuda {
-namespace {
 
 // A source, as sources.cuh describes them, whose statistics come from other blocks of this launch. Outside
 // the matrix it may give NaN, which no maximum takes, so one copy of its code serves edge tiles too.
@@ -66,7 +67,7 @@ class PublishedRows : public NormalizedRows<Access> {
   std::uint64_t bits_;  // Of a RowStats.
 };
 
-template <VectorAccess Access, SinkKind kSink>
+template <VectorAccess Access, SinkKind kSink, int kLanes, int kVectors>
 __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegisters == 4))
     norm_tiles(const __grid_constant__ NormTilesParams params) {
   using Source = PublishedRows<Access>;
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
   const TileParams& tiles = params.tiles;
   const bool has_residual = params.stats.sum.data != nullptr;
   admit_successor();
-  Publisher<Access> publisher(params);
+  Publisher<Access, kLanes, kVectors> publisher(params);
   if (tiles.start.prefetch.count > 0) {
     // The first tickets go to the first blocks, give or take.
     publisher.take(blockIdx.x);
@@ -126,12 +127,20 @@ __global__ void __launch_bounds__(kTileThreads, lookahead_blocks(Access::kRegist
   }
 }
 
-}  // namespace
-
-Kernel<NormTilesParams> norm_tiles_kernel(Variant variant) {
+// Code for several geometries in one kernel costs up to 0.06, even where it never runs. So FP8 from aligned
+// rows has a kernel for each.
+template <SinkKind kSink>
+Kernel<NormTilesParams> norm_tiles_kernel(Variant variant, const RowGeometry& geometry) {
   return visit_access(variant, [&]<class Access>(Access) {
-    return visit_sink(variant.sink,
-                      [](auto sink) { return handle(norm_tiles<Access, decltype(sink)::value>); });
+    if constexpr (Access::kAligned && kSink != SinkKind::Floats) {
+      return visit_vectors(geometry.vectors, [&](auto vectors) {
+        constexpr int kVectors = decltype(vectors)::value;
+        return geometry.lanes == 32 ? handle(norm_tiles<Access, kSink, 32, kVectors>)
+                                    : handle(norm_tiles<Access, kSink, 0, kVectors>);
+      });
+    } else {
+      return handle(norm_tiles<Access, kSink, 0, 0>);
+    }
   });
 }
 
