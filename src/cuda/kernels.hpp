@@ -45,8 +45,8 @@ enum class RowHold : std::uint8_t { SeveralRows, ShortRow, Segment };
 constexpr int most_segments(int vectors) { return vectors == kMostVectors ? 32 : 16; }
 constexpr int rows_held(RowHold hold) { return hold == RowHold::SeveralRows ? 4 : 1; }
 // The fewest that cause next to no spills. `packed` rows are aligned and of 16 bits.
-constexpr int row_registers(bool packed, RowHold hold, int vectors) {
-  if (!packed) return vectors <= kFewestVectors ? 80 : 96;
+constexpr int row_registers(bool aligned, bool packed, RowHold hold, int vectors) {
+  if (!packed) return vectors <= kFewestVectors ? 80 : aligned || vectors < kMostVectors ? 96 : 128;
   return vectors == kMostVectors ? 72 : vectors == kFewestVectors && hold == RowHold::Segment ? 56 : 64;
 }
 Kernel<NormRowsParams> norm_rows_kernel(Variant variant, RowHold hold, int vectors);

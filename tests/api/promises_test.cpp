@@ -219,6 +219,9 @@ TEST_P(Busy, ASmallChainsGraphsNeitherWaitNorMixUpCalls) {
     detail::set_knob("graphs", -1);
     wait_for(stream);
     const Snapshot wanted = arena.snapshot();
+    // This builds the graphs, for which CUDA may wait for the whole device.
+    both();
+    wait_for(stream);
     arena.restore_outputs();
     {
       const BusyCard busy(0);

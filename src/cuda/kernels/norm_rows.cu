@@ -25,23 +25,25 @@ class RowBlock {
     first_piece_.locate(in_, row_, segment(), row_ < in_.rows);
   }
 
-  // The rows of the block whose first is `first_row`. A row has at least a thread for each of its cache
-  // lines.
+  // The rows of the block whose first is `first_row`. A thread takes a cache line, or two if it may hold
+  // more.
   __device__ __forceinline__ void prefetch(const In& matrix, unsigned first_row) const {
+    constexpr int kLines = !kStaysPacked && kVectors * sizeof(Vec) > kCacheLine ? 2 : 1;
     const std::int64_t row = first_row + threadIdx.y + thread_x() % kRows * blockDim.y;
-    const int offset = static_cast<int>(thread_x() / kRows) * kCacheLine;
-    prefetch_l2(matrix.data + row * matrix.pitch + offset,
-                row < in_.rows && offset < in_.cols * element_size<Access>(in_.dtype));
+#pragma unroll
+    for (int n = 0; n < kLines; ++n) {
+      const int offset = static_cast<int>(thread_x() / kRows + n * blockDim.x) * kCacheLine;
+      prefetch_l2(matrix.data + row * matrix.pitch + offset,
+                  row < in_.rows && offset < in_.cols * element_size<Access>(in_.dtype));
+    }
   }
-
-  __device__ __forceinline__ bool adds() const { return Access::kAligned && params_.addend.data != nullptr; }
 
   // Returns the largest magnitude of this thread's results.
   __device__ __forceinline__ float run() {
     // A policy that is no constant costs three instructions for each load.
     in_.streams ? load(streaming()) : load(cache_policy(true));
     if (in_.residual.data != nullptr) add_residual();
-    // There are no registers for it until the row is on its way out.
+    // There are no registers for it until the row is on its way out. An earlier block's prefetch costs 0.06.
     if (adds()) prefetch(params_.addend, row_ - threadIdx.y);
 
     const float scale = tensor_scale(params_.format, params_.target);
@@ -229,6 +231,7 @@ class RowBlock {
     }
   }
 
+  __device__ __forceinline__ bool adds() const { return Access::kAligned && params_.addend.data != nullptr; }
   __device__ __forceinline__ Vec plus_addend(const RowPiece& own, int v, const Vec& y) const {
     const Vec term = Access::decode(in_.dtype, own.load(in_, params_.addend, v, streaming()));
     return make_vec([&](int k) { return y[k] + term[k]; });
@@ -264,7 +267,7 @@ class RowBlock {
 };
 
 template <VectorAccess Access, RowHold kHold, int kVectors>
-__global__ void __maxnreg__(row_registers(Access::kRegisters == 4, kHold, kVectors))
+__global__ void __maxnreg__(row_registers(Access::kAligned, Access::kRegisters == 4, kHold, kVectors))
     norm_rows(const __grid_constant__ NormRowsParams params) {
   admit_successor();
   using Block = RowBlock<Access, kHold, kVectors>;
@@ -273,7 +276,6 @@ __global__ void __maxnreg__(row_registers(Access::kRegisters == 4, kHold, kVecto
     const unsigned first_row = index * blockDim.y * Block::kRows;
     block.prefetch(params.stats.x, first_row);
     if (params.stats.residual.data != nullptr) block.prefetch(params.stats.residual, first_row);
-    if (block.adds()) block.prefetch(params.addend, first_row);
   });
   if (!await_predecessor(params.start.noop)) return;
 

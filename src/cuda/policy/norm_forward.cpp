@@ -33,6 +33,9 @@ RowGeometry geometry_of(const Card& card, std::int64_t cols) {
   if (const int most = card.tuned(Knob::TwoSegments, -1); most >= 0)
     return split(cols, most > 0 ? kMostVectors : kFewestVectors);
   RowGeometry best = split(cols, kMostVectors);
+  // An SM has registers for just two rows of 10 or 11 such warps, which is too few warps by up to 0.03.
+  if (const RowGeometry other = split(cols, kFewestVectors); best.segments.value >= 10 && can_merge(other))
+    return other;
   for (int vectors = kMostVectors - 1; vectors >= kFewestVectors; --vectors) {
     const RowGeometry other = split(cols, vectors);
     if (can_merge(other) && cost_of(other) <= cost_of(best)) best = other;
@@ -45,13 +48,14 @@ int input_count(const NormForward& args) { return args.sum.present() ? 2 : 1; }
 bool is_packed(Variant variant) { return variant.aligned && size_of(variant.dtype) == 2; }
 
 int registers_of(const Forward& choice) {
-  return row_registers(is_packed(choice.variant), choice.hold, choice.geometry.vectors);
+  return row_registers(choice.variant.aligned, is_packed(choice.variant), choice.hold,
+                       choice.geometry.vectors);
 }
 
 // The threads that an SM has registers for. Each quarter of it has 16K, for whole warps.
 int resident_threads(const Forward& choice) { return 16384 / 32 / registers_of(choice) * 128; }
 
-Forward rows(const Card& card, const NormForward& args, int inputs, Forward choice) {
+Forward rows(const Card& card, const NormForward& args, Forward choice) {
   const int lanes = choice.geometry.threads();
   const auto usual =
       static_cast<int>(std::bit_floor(std::clamp(card.tuned(Knob::RowBlock, 128U), 32U, 512U)));
@@ -60,12 +64,13 @@ Forward rows(const Card& card, const NormForward& args, int inputs, Forward choi
   const std::int64_t blocks = numerics::ceil_div(args.x.rows, block_rows);
   const int per_sm = resident_threads(choice) / (lanes * thread_rows);
   choice.kernel = NormKernel::Rows;
-  choice.launch = {blocks,
-                   lanes,
-                   shift_bytes(lanes * thread_rows, choice.variant.aligned),
-                   thread_rows,
-                   {registers_of(choice)},
-                   prefetch(card, blocks, per_sm, block_rows * row_bytes(args) * inputs, row_reach(card))};
+  choice.launch = {
+      blocks,
+      lanes,
+      shift_bytes(lanes * thread_rows, choice.variant.aligned),
+      thread_rows,
+      {registers_of(choice)},
+      prefetch(card, blocks, per_sm, block_rows * row_bytes(args) * input_count(args), row_reach(card))};
   return choice;
 }
 
@@ -172,9 +177,8 @@ Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, c
   const bool by_rows = (sm_budget == 0 || sm_budget >= card.sm_count) && can_merge(geometry) &&
                        geometry.threads() <= resident_threads(choice) && args.x.rows <= kMostBlocks;
   if (by_rows && !args.z.columnwise.present() && sink_of(args.z) != SinkKind::Block) {
-    return is_aligned && !addend.present() && has_few_rows(card, args)
-               ? few_rows(args, choice)
-               : rows(card, args, input_count(args) + (addend.present() ? 1 : 0), choice);
+    return is_aligned && !addend.present() && has_few_rows(card, args) ? few_rows(args, choice)
+                                                                       : rows(card, args, choice);
   }
   if (args.x.cols <= kTile) return one_tile(card, args, choice);
   // Up to here the input stays in L2, and two passes beat the lookahead kernel, whose lead would be most of
