@@ -76,7 +76,7 @@ struct Plan {
   // For each input, the one whose dtype it must share: itself, if there is no other.
   std::vector<std::size_t> dtype_leaders;
   std::vector<std::size_t> weight_cache_bytes;  // For each linear step.
-  double weight_elements = 0;                   // Of all those steps.
+  double weight_elements = 0;                   // A loss's included.
   // The input that tells backward the token count, where the result has just one row.
   std::optional<std::size_t> labels;
   bool has_gemms = false;

@@ -6,8 +6,10 @@
 #include <memory>
 #include <mutex>
 #include <tuple>
+#include <utility>
 #include <vector>
 
+#include "cuda/runtime.hpp"
 #include "cuda/status.hpp"
 
 namespace fuse8::cuda {
@@ -54,33 +56,12 @@ struct Waiting {
 // Kernels in a line, whose grids and arguments change from launch to launch.
 class Graph {
  public:
-  Graph(std::span<Waiting> kernels, const Card& card) {
-    constexpr const char* kWhat = "building a graph of kernels";
-    cudaGraph_t graph = nullptr;
-    check(cudaGraphCreate(&graph, 0), kWhat);
-    graph_.reset(graph);
-    for (Waiting& kernel : kernels) {
-      allow_shared_anew(kernel.call, card);
-      void* params = kernel.params.data();
-      const cudaKernelNodeParams description = describe(kernel.call, &params);
-      const bool is_first = nodes_.empty();
-      cudaGraphNode_t node = nullptr;
-      check(cudaGraphAddKernelNode(&node, graph, is_first ? nullptr : &nodes_.back(), is_first ? 0 : 1,
-                                   &description),
-            kWhat);
-      nodes_.push_back(node);
-    }
-    // It may allocate, which another thread's capture would otherwise forbid.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    const cudaError_t status = cudaGraphInstantiate(&executable_, graph, 0);
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    check(status, kWhat);
-  }
-
-  // Earlier launches keep the arguments that they had.
-  void launch(std::span<Waiting> kernels, cudaStream_t stream) {
+  // Earlier launches keep the arguments that they had. False if CUDA could not build the graph, as on a full
+  // card.
+  bool launch(std::span<Waiting> kernels, const Card& card, cudaStream_t stream) {
     const std::scoped_lock lock(mutex_);
+    if (!std::exchange(was_tried_, true) && !build(kernels, card)) cudaGetLastError();
+    if (executable_ == nullptr) return false;
     for (std::size_t n = 0; n < kernels.size(); ++n) {
       void* params = kernels[n].params.data();
       const cudaKernelNodeParams description = describe(kernels[n].call, &params);
@@ -88,9 +69,31 @@ class Graph {
             "updating a graph of kernels");
     }
     check(cudaGraphLaunch(executable_, stream), "launching a graph of kernels");
+    return true;
   }
 
  private:
+  bool build(std::span<Waiting> kernels, const Card& card) {
+    if (cudaGraphCreate(&graph_, 0) != cudaSuccess) return false;
+    for (Waiting& kernel : kernels) {
+      allow_shared_anew(kernel.call, card);
+      void* params = kernel.params.data();
+      const cudaKernelNodeParams description = describe(kernel.call, &params);
+      const bool is_first = nodes_.empty();
+      cudaGraphNode_t node = nullptr;
+      if (cudaGraphAddKernelNode(&node, graph_, is_first ? nullptr : &nodes_.back(), is_first ? 0 : 1,
+                                 &description) != cudaSuccess)
+        return false;
+      nodes_.push_back(node);
+    }
+    // It may allocate, which another thread's capture would otherwise forbid.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    if (cudaGraphInstantiate(&executable_, graph_, 0) != cudaSuccess) executable_ = nullptr;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    return executable_ != nullptr;
+  }
+
   static cudaKernelNodeParams describe(const KernelCall& call, void** params) {
     return {const_cast<void*>(call.kernel),
             dim3(call.blocks),
@@ -100,7 +103,8 @@ class Graph {
             nullptr};
   }
 
-  std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> graph_{nullptr, cudaGraphDestroy};
+  bool was_tried_ = false;
+  cudaGraph_t graph_ = nullptr;
   std::vector<cudaGraphNode_t> nodes_;
   cudaGraphExec_t executable_ = nullptr;
   std::mutex mutex_;
@@ -119,9 +123,8 @@ class Batch {
   }
 
   void flush() {
-    if (Graph* const graph = waiting_.size() > 1 ? find_graph() : nullptr) {
-      graph->launch(waiting_, stream_);
-    } else {
+    Graph* const graph = waiting_.size() > 1 ? find_graph() : nullptr;
+    if (graph == nullptr || !graph->launch(waiting_, card_, stream_)) {
       for (Waiting& kernel : waiting_) launch_now(kernel.call, kernel.params.data(), card_, stream_);
     }
     waiting_.clear();
@@ -141,9 +144,11 @@ class Batch {
       key.push_back(reinterpret_cast<std::uintptr_t>(kernel.call.kernel));
       key.push_back(kernel.call.shared_bytes > kSafeSharedBytes ? 1 : 0);
     }
+    // Nothing is built under this lock: that may wait for one card, and must not hold up the threads of
+    // others.
     const std::scoped_lock lock(mutex);
     if (graphs->size() >= kMostGraphs && !graphs->contains(key)) return nullptr;
-    return &graphs->try_emplace(std::move(key), waiting_, card_).first->second;
+    return &(*graphs)[std::move(key)];
   }
 
   const Card& card_;
@@ -154,6 +159,17 @@ class Batch {
 };
 
 thread_local Batch* open_batch = nullptr;
+
+// A graph's kernels run in the context that built it, so a stream of a green context would lose its share of
+// the SMs.
+bool takes_graphs(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), "asking for a stream's state");
+  static auto* const context_of = driver_function<CUresult(CUstream, CUcontext*)>("cuStreamGetCtx");
+  CUcontext context = nullptr;
+  return capture == cudaStreamCaptureStatusNone && context_of(stream, &context) == CUDA_SUCCESS &&
+         context == Driver::context();
+}
 
 }  // namespace
 
@@ -177,9 +193,7 @@ void enqueue(const KernelCall& call, std::span<const std::byte> params, const Ca
 }
 
 void batch_launches(const Card& card, void* stream, const std::function<void()>& work) {
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture), "asking for a stream's state");
-  if (capture != cudaStreamCaptureStatusNone) return work();
+  if (!takes_graphs(static_cast<cudaStream_t>(stream))) return work();
 
   Batch batch(card, static_cast<cudaStream_t>(stream));
   open_batch = &batch;
@@ -187,6 +201,8 @@ void batch_launches(const Card& card, void* stream, const std::function<void()>&
   work();
   batch.flush();
 }
+
+bool is_batching() { return open_batch != nullptr; }
 
 void flush_launches() {
   if (open_batch != nullptr) open_batch->flush();

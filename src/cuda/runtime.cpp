@@ -167,7 +167,7 @@ Queue::Queue(Device device, const Context& context, const Doubt& doubt)
       noop_(context.noop),
       sm_budget_(context.sm_budget < card_.sm_count ? context.sm_budget : 0),
       // Blocks that wait for their predecessor would take up the room that a budget leaves.
-      dependent_launch_(sm_budget_ == 0 && card_.tuned(Knob::Overlap, true) &&
+      dependent_launch_(sm_budget_ == 0 && !is_batching() && card_.tuned(Knob::Overlap, true) &&
                         code_version(device) >= kFirstWithDependentLaunch),
       doubt_(doubt) {}
 

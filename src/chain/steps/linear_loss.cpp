@@ -34,6 +34,7 @@ class LinearLossStep final : public LabelledStep {
     if (step.bias) bias_ = planner.add_parameter("bias", 1, classes_);
     bias_grad_ = bias_ && planner.has_grad(*bias_);
     declare_labels(planner);
+    planner.plan.weight_elements += static_cast<double>(classes_ * input_.cols);
     planner.plan.has_gemms = true;
     if (!planner.reaches_step()) return;
     if (reduces() && dtype_ != DType::F16) {
