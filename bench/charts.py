@@ -68,8 +68,9 @@ def widths(run: Run) -> Figure:
     """A panel for each case. A refusal leaves a gap in the line."""
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     figure.suptitle(f"Score by width on {run.describe()}", fontsize=11)
+    lines = [("cudnn", GREEN, 0.9)] if run.select(provider="cudnn") else []
     for case, axes in zip(WIDTH_CASES, figure.subplots(2, 2, sharex=True, sharey=True).flat, strict=True):
-        for provider, color, weight in (("cudnn", GREEN, 0.9), ("fuse8", BLUE, 1.5)):
+        for provider, color, weight in (*lines, ("fuse8", BLUE, 1.5)):
             cells = sorted(run.select(case=case, provider=provider), key=lambda cell: cell["cols"])
             points = [cell["cols"] for cell in cells], list(map(figure_of, cells))
             line = ".-" if len(scored(cells)) < 30 else "-"  # Hundreds of marks would swell the file.

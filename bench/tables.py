@@ -143,7 +143,8 @@ def widths(run: Run) -> list[str]:
         served = f" ({len(scored(cudnn))} of {len(own)} widths)" if 0 < len(scored(cudnn)) < len(own) else ""
         rows.append([f"`{case}`", mean(own), lowest(own, lambda c: c["cols"]), mean(cudnn) + served, behind])
     header = ["Case", "Geometric mean", "Lowest", "cuDNN's mean", "Most behind cuDNN"]
-    return [markdown(header, rows), *notes(run.select(provider="fuse8"))]
+    columns = len(header) if run.select(provider="cudnn") else 3
+    return [markdown(header[:columns], (row[:columns] for row in rows)), *notes(run.select(provider="fuse8"))]
 
 
 def derive(run: Run) -> list[Cell]:

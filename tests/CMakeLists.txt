@@ -83,6 +83,11 @@ gtest_discover_tests(fuse8_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO
 add_executable(fuse8_internal_tests
   api/policy_test.cpp api/registry_test.cpp ${PROJECT_SOURCE_DIR}/src/plan/registry.cpp ${PROJECT_SOURCE_DIR}/src/plan/key.cpp)
 target_link_libraries(fuse8_internal_tests PRIVATE fuse8_internal fuse8_policy GTest::gtest_main Threads::Threads)
+if(FUSE8_WITH_CUDA)
+  # It has a fake in place of the CUDA runtime.
+  target_sources(fuse8_internal_tests PRIVATE api/launcher_test.cpp ${PROJECT_SOURCE_DIR}/src/cuda/launcher.cpp)
+  target_include_directories(fuse8_internal_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
 gtest_discover_tests(fuse8_internal_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
 add_test(NAME cpu_baseline COMMAND fuse8_tests --gtest_filter=-*/cuda:*/cudnn --gtest_brief=1)

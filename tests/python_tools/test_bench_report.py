@@ -125,6 +125,11 @@ def test_sweeps_are_joined_and_compared_where_cudnn_serves(docs):
     assert "| 0.800 | never |" in blocks["widths"] and "| 0.90 at 4096 | – | – |" in blocks["widths"]
 
 
+def test_a_sweep_without_cudnn_does_not_name_it(docs):
+    block = report(docs, Run(KERNEL_HEADER, [kernel("ln_fwd", 0.9) | {"swept": True}]))["widths"]
+    assert "| `ln_fwd` | 0.900 | 0.90 at 4096 |" in block and "cuDNN" not in block + chart(docs, "widths")
+
+
 def test_layers_are_judged_by_the_fastest_recipe_and_a_missing_rival_is_no_win():
     ours = {"current": (7, 0.1), "delayed": (6, 0.75), "block": "no GEMM"}
     run = timed("layer", "mlp_gelu", bf16=(12, 1), bf16_compiled=(8.99, 1), torchao="absent", **ours)
