@@ -13,7 +13,18 @@ import tarfile
 import pytest
 import torch
 import transformers
-from released.write import FAMILIES, FOLDER, LAYERS, NAMES, RECIPES, build, forward, parameters, saved
+from released import write_fused
+from released.write import (
+    FAMILIES,
+    FOLDER,
+    LAYERS,
+    NAMES,
+    RECIPES,
+    build,
+    forward,
+    parameters,
+    saved,
+)
 from torch_support import assert_same, error, step
 
 import fuse8.torch as f8
@@ -243,3 +254,27 @@ def test_the_released_calls_are_still_taken(name):
     if "fields" in released:
         fields = [field.name for field in dataclasses.fields(thing)]
         assert [field for field in fields if field in released["fields"]] == released["fields"]
+
+
+def load_fused(family, logits, file):
+    data = files_of(FOLDER / "fused.tar.xz")[f"{family}-{logits}/{file}.pt"]
+    return torch.load(io.BytesIO(data), weights_only=file != "model")
+
+
+@pytest.mark.parametrize(("family", "logits"), write_fused.CASES)
+@pytest.mark.parametrize("pickled", [True, False])
+def test_a_model_with_fused_blocks_and_loss_takes_the_released_step(pickled, family, logits):
+    written = files_of(FOLDER / "fused.tar.xz")["transformers"].decode()
+    if pickled and major_minor(written) != INSTALLED:
+        pytest.skip(f"the pickle is tied to transformers {written}")
+    fresh = write_fused.converted(family, logits)
+    fresh.load_state_dict(load_fused(family, logits, "state"))
+    model = load_fused(family, logits, "model") if pickled else fresh
+    results, expected = write_fused.gradients(model), load_fused(family, logits, "next")
+    assert results.keys() == expected.keys()
+    for key, value in expected.items():
+        # A key's bias has a gradient of 0, but for rounding.
+        assert (results[key] - value).norm() < TOLERANCES["cpu"] * value.norm() + 1e-6, key
+    tokens = write_fused.TOKENS
+    assert (model(tokens, labels=tokens).logits is not None) == logits
+    assert_same(f8.revert(model).state_dict(), load_fused(family, logits, "state"))
