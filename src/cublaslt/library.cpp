@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "core/fail.hpp"
+#include "cuda/relaxed_capture.hpp"
 
 namespace fuse8::cublaslt {
 namespace {
@@ -65,12 +66,8 @@ cublasLtHandle_t handle(Device device) {
   const std::scoped_lock lock(mutex);
   cublasLtHandle_t& found = (*handles)[device.index()];
   if (found == nullptr) {
-    // It allocates, which a graph's capture would otherwise forbid.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    const cublasStatus_t status = library().create(&found);
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    check(status, "creating a handle");
+    const cuda::RelaxedCapture relaxed;
+    check(library().create(&found), "creating a handle");
   }
   return found;
 }

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "cuda/relaxed_capture.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/status.hpp"
 
@@ -86,11 +87,8 @@ class Graph {
         return false;
       nodes_.push_back(node);
     }
-    // It may allocate, which another thread's capture would otherwise forbid.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
+    const RelaxedCapture relaxed;
     if (cudaGraphInstantiate(&executable_, graph_, 0) != cudaSuccess) executable_ = nullptr;
-    cudaThreadExchangeStreamCaptureMode(&mode);
     return executable_ != nullptr;
   }
 

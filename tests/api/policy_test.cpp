@@ -122,6 +122,7 @@ void check_forward(const Card& card, NormForward args, int sm_budget) {
   ASSERT_GE(Index{geometry.segment_cols()} * geometry.segments.value, args.x.cols);
   ASSERT_LE(geometry.vectors, kMostVectors);
   if (choice.kernel != NormKernel::Lookahead) return;
+  ASSERT_EQ(choice.streams, args.sum.present()) << "the lookahead kernel has this cache policy compiled in";
   const int slots = choice.lookahead.slots;
   ASSERT_TRUE(slots > 0 && slots <= kMostSlots && slots * geometry.lanes % 32 == 0) << slots;
   ASSERT_GE(choice.lookahead.lead, choice.grid.across.value) << "a tile would wait for a later ticket";
