@@ -4,11 +4,10 @@ import io
 import math
 
 import matplotlib
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.contenders import title_of
-from bench.results import HEADLINE, QUOTED_SCORE, QUOTED_TITLE, InputError, Run, figure_of, scored, shape_of
+from bench.results import HEADLINE, QUOTED_SCORE, QUOTED_TITLE, InputError, Run, figure_of, shape_of
 from bench.steps import YARDSTICK
 
 # Okabe and Ito's colours, with a shape each, so that the peers differ without colour too.
@@ -18,32 +17,26 @@ PEER_MARKS = {"cudnn": ("s", GREEN), "eager": ("v", ORANGE), "compile": ("o", RE
 WIDTH_CASES = ("ln_fwd", "ln_fwd_fp8", "ln_fwd_fp8_t", "ln_bwd")
 
 # Text stays text and ids are fixed, so that the file is small and changes only with its data.
-matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fuse8"})
-matplotlib.rcParams["font.sans-serif"] = ["DejaVu Sans", "Verdana"]
-matplotlib.rcParams["font.monospace"] = ["DejaVu Sans Mono", "Menlo"]
-
-
-def _style(axes: Axes, title: str) -> Axes:
-    axes.set_title(title, loc="left", fontsize=11, pad=10)
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(axis="y", length=0)
-    return axes
+matplotlib.rc("svg", fonttype="none", hashsalt="fuse8")
+matplotlib.rc("font", monospace=["DejaVu Sans Mono", "Menlo"], **{"sans-serif": ["DejaVu Sans", "Verdana"]})
+matplotlib.rc("axes", titlelocation="left", titlesize=11, titlepad=10, axisbelow=True)
+matplotlib.rc("axes.spines", top=False, right=False, left=False)
+matplotlib.rc("ytick.major", size=0)
 
 
 def scores(run: Run) -> Figure:
     """A bar for fuse8 and a mark for each peer, case by case."""
-    run = Run(run.header, [cell for cell in run.select(group="core") if shape_of(cell) == HEADLINE])
+    run = run.keep(lambda cell: shape_of(cell) == HEADLINE)
     if not (own := run.select(provider="fuse8")):
         raise InputError(f"the peers' chart needs core cases at {HEADLINE}")
     rows = range(len(own))
     figure = Figure(figsize=(9, 1.6 + 0.29 * len(own)), layout="constrained")
-    axes = _style(figure.subplots(), f"{HEADLINE} on {run.describe()}")
+    axes = figure.add_subplot(title=f"{HEADLINE} on {run.describe()}")
     handles = [axes.barh(rows, list(map(figure_of, own)), 0.72, color=BAR, label="fuse8")]
     # Each peer has a lane of its own, so that equal scores do not hide each other.
     for lane, (peer, (marker, color)) in enumerate(PEER_MARKS.items()):
-        if scored(run.select(provider=peer)):
-            theirs = [figure_of(run.find(cell["case"], peer)) for cell in own]
+        if found := {cell["case"]: cell["score"] for cell in run.select(provider=peer).having()}:
+            theirs = [found.get(cell["case"], math.nan) for cell in own]
             places = [row + 0.1 * (lane - 1.5) for row in rows]
             handles += axes.plot(theirs, places, marker, color=color, markersize=6, label=title_of(peer))
     if any(QUOTED_SCORE in cell for cell in own):
@@ -73,11 +66,11 @@ def widths(run: Run) -> Figure:
         for provider, color, weight in (*lines, ("fuse8", BLUE, 1.5)):
             cells = sorted(run.select(case=case, provider=provider), key=lambda cell: cell["cols"])
             points = [cell["cols"] for cell in cells], list(map(figure_of, cells))
-            line = ".-" if len(scored(cells)) < 30 else "-"  # Hundreds of marks would swell the file.
+            line = ".-" if len(cells) < 30 else "-"  # Hundreds of marks would swell the file.
             axes.plot(*points, line, color=color, linewidth=weight, label=title_of(provider))
-        _style(axes, case).set_xscale("log", base=2)
+        axes.set_xscale("log", base=2)
         axes.set_xticks([64, 256, 1024, 4096, 16384], ["64", "256", "1024", "4096", "16384"])
-        axes.set_ylim(0, max([1, *map(figure_of, scored(run.cells))]) + 0.05)
+        axes.set(title=case, ylim=(0, max([1, *map(figure_of, run.having())]) + 0.05))
         axes.grid(color=GRID)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
@@ -85,23 +78,21 @@ def widths(run: Run) -> Figure:
 
 def steps(run: Run) -> Figure:
     """For each model, the speed of fuse8's default over that of its fastest peer."""
-    pairs = []
-    for own in run.select(provider="fuse8", status="passed"):
-        if best := run.fastest(own["case"], ("bf16", *YARDSTICK)):
-            times = own["time_us"] / 1e3, best["time_us"] / 1e3
-            pairs.append((own["title"], *times, title_of(best["provider"])))
+    timed = run.select(provider="fuse8", status="passed")
+    pairs = [(own, best) for own in timed if (best := run.fastest(own["case"], "bf16", *YARDSTICK))]
     if not pairs:
         raise InputError("no model has a time for both fuse8's default and a peer")
 
     figure = Figure(figsize=(9, 1.3 + 0.6 * len(pairs)), layout="constrained")
-    axes = _style(figure.subplots(), f"Forward, loss and backward on {run.header['device']}")
-    for row, (_, ms, peer_ms, peer) in enumerate(pairs):
+    axes = figure.add_subplot(title=f"Forward, loss and backward on {run.header['device']}")
+    for row, (own, best) in enumerate(pairs):
+        ms, peer_ms, peer = own["time_us"] / 1e3, best["time_us"] / 1e3, title_of(best["provider"])
         ours = axes.barh(row - 0.2, peer_ms / ms, 0.38, color=BLUE)
         theirs = axes.barh(row + 0.2, 1, 0.38, color=GRID)
         axes.bar_label(ours, [f"{peer_ms / ms:.2f}×"], padding=4, color=BLUE, fontweight="bold")
         axes.text(0.01, row - 0.2, f"{ms:.0f} ms", color="white", va="center", fontsize=9)
         axes.text(0.01, row + 0.2, f"{peer_ms:.0f} ms, {peer}", color=INK, va="center", fontsize=9)
-    axes.set_yticks(range(len(pairs)), [title for title, *_ in pairs])
+    axes.set_yticks(range(len(pairs)), [own["title"] for own, _ in pairs])
     axes.set(xlim=(0, 1.08 * axes.dataLim.x1), ylim=(len(pairs) - 0.5, -0.5))
     axes.set_xlabel("Tokens a second, relative to the fastest peer")
     labels = ["fuse8: convert(model), not compiled", "The fastest peer"]

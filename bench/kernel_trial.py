@@ -3,7 +3,7 @@
 import functools
 import itertools
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -48,27 +48,19 @@ class KernelTrial(Trial):
         super().__init__(job, setup)
         torch.set_grad_enabled(False)
         self._call = make_call(job.cell["provider"], job.case)
-        self._inputs: list[Tensors] = []
-
-    @classmethod
-    def warm(cls, job: Job, setup: Setup) -> None:
-        cls(job, setup).step()
-
-    def _make_set(self) -> list[Tensors]:
-        return make_set(self.job.case, self.job.cell["rows"], self.job.cell["cols"], self.setup.device)
+        torch.manual_seed(0)
+        self._size = job.cell["rows"], job.cell["cols"]
+        self._inputs = make_set(job.case, *self._size, setup.device)
+        self.step()  # Compiles.
 
     def step(self) -> None:
-        self._inputs = self._inputs or self._make_set()
         self._call(self._inputs)
-
-    def rest(self) -> None:
-        self._inputs = []
 
     def measure(self) -> Cell:
         case, cell = self.job.case, self.job.cell
         rotation_bytes, calls, replays = METHODS[self.setup.device]
-        torch.manual_seed(0)
-        sets = [self._make_set() for _ in range(min(max(rotation_bytes // cell["bytes"] + 1, 3), 128))]
+        count = min(max(rotation_bytes // cell["bytes"] + 1, 3), 128)
+        sets = [self._inputs, *(make_set(case, *self._size, self.setup.device) for _ in range(count - 1))]
         untuned = self.job.contender.compiled and case.op == UNTUNED
         figures: Cell = {"message": "without coordinate-descent tuning"} if untuned else {}
         try:
@@ -102,9 +94,4 @@ def _replay_graph(work: Callable[[], object], replays: int) -> list[float]:
 
 
 def _replay_on_host(work: Callable[[], object], replays: int) -> list[float]:
-    times = []
-    for _ in range(replays + 1):
-        start = time.perf_counter()
-        work()
-        times.append((time.perf_counter() - start) * 1e6)
-    return times[1:]
+    return [seconds * 1e6 for seconds in timeit.repeat(work, "gc.enable()", repeat=replays + 1, number=1)[1:]]

@@ -1,20 +1,22 @@
 """Runs `fuse8 bench`, then times PyTorch eager, torch.compile and Liger-Kernel on its core cells."""
 
 import argparse
-import contextlib
 import os
 import subprocess
 import tempfile
 from concurrent.futures import FIRST_COMPLETED, wait
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 from bench.contenders import CONTENDERS
 from bench.pool import Job, Pool, Setup
-from bench.results import HEADLINE, REGULAR, Cell, InputError, Run, shape_of
+from bench.results import HEADLINE, Cell, InputError, Run, shape_of
 
 PEERS = ("eager", "liger", "compile")
 TOOL_OPTIONS = ("cases", "shapes", "widths", "input", "output")
+CPU_CASES = ("ln_fwd", "ln_bwd", "cast_t")
+LIGER_OPS = ("norm_forward", "norm_backward", "gated_grad")
 SECONDS = 150
 # Timing begins after this share of the limit at the latest. Late tuners then take turns with it on the card.
 WARMING_SHARE = 1 / 3
@@ -24,6 +26,8 @@ KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 @dataclass(frozen=True)
 class Case:
+    """A cell's "operation", and the formats of its run."""
+
     op: str
     rms: bool = False
     silu: bool = False  # Otherwise GELU, in its tanh form.
@@ -34,32 +38,6 @@ class Case:
     add: bool = False
     input: str = "bf16"
     output: str = "e4m3"
-
-
-# The core cases of cli/cases.cpp.
-CASES = {
-    "ln_fwd": Case("norm_forward", fp8=False, columnwise=False),
-    "ln_fwd_fp8": Case("norm_forward", columnwise=False),
-    "ln_fwd_fp8_t": Case("norm_forward"),
-    "ln_fwd_block_t": Case("norm_forward", block=True),
-    "rms_fwd_fp8_t": Case("norm_forward", rms=True),
-    "ln_bwd": Case("norm_backward", fp8=False, columnwise=False),
-    "ln_bwd_add": Case("norm_backward", fp8=False, columnwise=False, add=True),
-    "rms_bwd_add": Case("norm_backward", rms=True, fp8=False, columnwise=False, add=True),
-    "transpose_fp8": Case("transpose"),
-    "transpose_bf16": Case("transpose", fp8=False),
-    "cast_t": Case("cast"),
-    "cast_t_block": Case("cast", block=True),
-    "cast_t_dbias": Case("cast", dbias=True),
-    "fp8_t_dbias": Case("transpose", dbias=True),
-    "cast_t_dbias_dgelu": Case("activation_grad", dbias=True),
-    "cast_t_dbias_dsilu": Case("activation_grad", silu=True, dbias=True),
-    "dgeglu_cast_t": Case("gated_grad"),
-    "dswiglu_cast_t": Case("gated_grad", silu=True),
-    "multi_cast_t": Case("cast_many"),
-}
-CPU_CASES = ("ln_fwd", "ln_bwd", "cast_t")
-LIGER_OPS = ("norm_forward", "norm_backward", "gated_grad")
 
 
 def run_tool(options: argparse.Namespace) -> tuple[Run, list[str]]:
@@ -77,13 +55,13 @@ def run_tool(options: argparse.Namespace) -> tuple[Run, list[str]]:
 
 
 def takes_part(peer: str, cell: Cell, options: argparse.Namespace) -> bool:
-    if cell["case"] not in CASES or "copy_us" not in cell or "swept" in cell:
+    if "operation" not in cell or "copy_us" not in cell:
         return False
     if options.device == "cpu":
         return peer == "eager" and cell["case"] in CPU_CASES
     if peer == "compile":
         return bool(options.compile_all_shapes) or shape_of(cell) == HEADLINE
-    return peer == "eager" or CASES[cell["case"]].op in LIGER_OPS
+    return peer == "eager" or cell["operation"]["op"] in LIGER_OPS
 
 
 def plan(run: Run, options: argparse.Namespace) -> list[Job]:
@@ -91,27 +69,27 @@ def plan(run: Run, options: argparse.Namespace) -> list[Job]:
     jobs = []
     for peer in options.peers:
         for own in (cell for cell in run.select(provider="fuse8") if takes_part(peer, cell, options)):
-            case = replace(CASES[own["case"]], input=run.header["input"], output=run.header["output"])
+            case = Case(**own["operation"], input=run.header["input"], output=run.header["output"])
             # A process for each compiled case, one for each family of Liger's kernels, and one for eager.
             process = peer, {"compile": own["case"], "liger": case.op, "eager": ""}[peer]
-            cell = {key: own[key] for key in ("case", "group", "rows", "cols", "bytes", "copy_us")}
+            cell = {key: own[key] for key in ("case", "group", "rows", "cols", "shapes", "bytes", "copy_us")}
             jobs.append(Job(case, CONTENDERS[peer], process, cell | {"provider": peer}))
-    return sorted(jobs, key=lambda job: (shape_of(job.cell) != HEADLINE, shape_of(job.cell) not in REGULAR))
+    return sorted(jobs, key=lambda job: (shape_of(job.cell) != HEADLINE, job.cell["shapes"] != "regular"))
 
 
 def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
     if options.json:
         options.json.touch()  # Shows now whether it can be written.
     run, faults = run_tool(options)
-    if options.json:
-        run.save(options.json)
+    run.save(options.json)
     if not (jobs := plan(run, options)):
         return run, faults
-    setup = Setup("bench.kernel_trial:KernelTrial", options.device)
-    if options.device == "cpu":
+    if on_cpu := options.device == "cpu":
         os.environ.update(KEEP_HEAP)
-        setup = replace(setup, threads=run.header["processors"])
-    with contextlib.closing(Pool(run, jobs, setup, options)) as pool:
+    setup = Setup(
+        "bench.kernel_trial:KernelTrial", options.device, threads=run.header["processors"] if on_cpu else 1
+    )
+    with closing(Pool(run, jobs, setup, options)) as pool:
         # Eager compiles nothing, and one shape loads most of a case's kernels.
         eager = {job.case: job for job in jobs if job.cell["provider"] == "eager"}
         others = [job for job in jobs if job.cell["provider"] != "eager"]
@@ -124,6 +102,6 @@ def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
             waiting.remove(job)
             pool.record(job, pool.ask(job, "measure"))
             if waiting and waiting[0].contender != job.contender:
-                pool.save()
+                run.save(options.json)
         pool.profile(jobs if options.profile else ())
     return run, faults

@@ -93,6 +93,7 @@ class LayerTrial(Trial):
         self._input = torch.randn(layer.batch, layer.sequence, layer.hidden, dtype=DTYPE, device=setup.device)
         self._output_grad = torch.randn_like(self._input)
         self._leaves = [*self._model.parameters(), self._input.requires_grad_()]
+        self._turns: list[float] = []
         for _ in range(2):  # The first step compiles, and gives delayed scaling its amaxes.
             self.step()
         self.rest()
@@ -122,10 +123,11 @@ class LayerTrial(Trial):
             facts |= count_saved(self._model, lambda: self._model(self._input))
         return facts
 
-    def take_turn(self) -> float:
+    def take_turn(self) -> Cell:
         self.time(1)  # Takes back the memory that `rest` gave up.
         self.time(math.ceil(HEATING_US / self._step_us))
-        return self.time(max(round(TIMED_US / self._step_us), LEAST_TIMED_STEPS))
+        self._turns.append(self.time(max(round(TIMED_US / self._step_us), LEAST_TIMED_STEPS)))
+        return {"time_us": statistics.median(self._turns), "rounds_us": self._turns}
 
     def profile(self) -> Cell:
         self.step()

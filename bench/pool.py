@@ -4,13 +4,11 @@ A process keeps what it compiled and has its own peak memory, and its crash or h
 """
 
 import argparse
-import contextlib
 import math
 import multiprocessing
 import os
 import tempfile
 import time
-import traceback
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +17,8 @@ from typing import Any
 
 from bench.contenders import Contender
 from bench.results import Cell, InputError, Run, place_of
+
+SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
 
 
 @dataclass(frozen=True)
@@ -44,75 +44,11 @@ class Job:
         return bool(self.cell.get("status", "passed") == "passed")
 
 
-class WorkerError(Exception):
-    """Its arguments are the status and the message for the job's cell."""
-
-
-def _serve(pipe: Connection, setup: Setup, compiles: bool, lock_path: str) -> None:
+def _work(pipe: Connection, setup: Setup, compiles: bool, lock_path: str) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(setup.compile_threads if compiles else 1))
-    from bench.trial import Host
+    from bench.worker import Worker
 
-    host, usable = Host(setup, compiles, lock_path), True
-    while usable:
-        method, job = pipe.recv()
-        answer, failure = None, None
-        try:
-            answer = host.serve(method, job)
-        except Exception as error:
-            traceback.print_exc(limit=-8)
-            failure = _failure(error)
-        try:
-            host.release()
-        except RuntimeError as error:
-            failure, usable = failure or _failure(error), False
-        pipe.send((answer, failure, usable))
-
-
-def _failure(error: Exception) -> tuple[str, str]:
-    status = "failed" if isinstance(error, ArithmeticError) else "refused"
-    return status, " ".join(f"{type(error).__name__}: {error}".split())[:400]
-
-
-class Worker:
-    """A call after its process has ended starts another."""
-
-    def __init__(self, setup: Setup, lock_path: str) -> None:
-        self._setup, self._lock_path = setup, lock_path
-        self.process: multiprocessing.process.BaseProcess | None = None
-
-    def call(self, method: str, job: Job, deadline: float) -> Any:  # noqa: ANN401
-        if time.monotonic() >= deadline:
-            raise WorkerError("refused", "the time limit came first")
-        process = self.process or self._start(job.contender.compiled)
-        try:
-            self._pipe.send((method, job))
-            if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
-                self.kill()
-                raise WorkerError("refused", f"the time limit came during '{method}'")
-            answer, failure, usable = self._pipe.recv()
-        except (EOFError, ConnectionError) as error:
-            process.join(1)
-            self.kill()
-            raise WorkerError("refused", f"its process ended with status {process.exitcode}") from error
-        if not usable:
-            self.kill()
-        if failure:
-            raise WorkerError(*failure)
-        return answer
-
-    def kill(self) -> None:
-        if process := self.process:
-            process.kill()
-            self.process = None
-
-    def _start(self, compiles: bool) -> multiprocessing.process.BaseProcess:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
-        self._pipe, other_end = context.Pipe()
-        process = context.Process(target=_serve, args=(other_end, self._setup, compiles, self._lock_path))
-        process.start()
-        other_end.close()
-        self.process = process
-        return process
+    Worker(setup, compiles, lock_path).serve(pipe)
 
 
 class Pool:
@@ -121,30 +57,31 @@ class Pool:
     def __init__(self, run: Run, jobs: list[Job], setup: Setup, options: argparse.Namespace) -> None:
         if not jobs:
             raise InputError("none of these contenders takes part in these cases")
-        self._run, self._options, self._start = run, options, time.monotonic()
+        self._run, self._setup, self._options, self._start = run, setup, options, time.monotonic()
         self._deadline = self._start + options.time_limit
         self._lock_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.workers = {job.process: Worker(setup, self._lock_file.name) for job in jobs}
-        run.cells += [job.cell for job in jobs]
-        self.save()  # Shows now whether it can be written.
+        self._workers: dict[Hashable, tuple[multiprocessing.process.BaseProcess, Connection]] = {}
+        run.extend(job.cell for job in jobs)
+        run.save(options.json)  # Shows now whether it can be written.
 
     def start_warming(self, jobs: list[Job], share: float, at_once: int = 0) -> dict[Hashable, Future[None]]:
         """Processes start in the order of their first jobs."""
-        deadline = self._start + share * self._options.time_limit
+        deadline, header = self._start + share * self._options.time_limit, self._run.header
 
         def warm(process: Hashable) -> None:
             own = [job for job in jobs if job.process == process]
             for job in own:
-                if found := self.ask(job, "warm", deadline):
-                    self._run.header["device"] = self._run.header["device"] or found["device"]
-                    self._run.header["versions"] |= found["versions"]
+                if found := self.ask(job, "warm", deadline - time.monotonic()):
+                    header["device"] = header["device"] or found["device"]
+                    header["versions"] |= found["versions"]
             if not any(job.is_alive() for job in own):
-                self.workers[process].kill()
+                self.kill(process)
 
-        self.say(f"warming {len(self.workers)} processes")
+        processes = dict.fromkeys(job.process for job in jobs)
+        self._say(f"warming {len(processes)} processes")
         # No `with`, which would wait for every compilation after an interrupt.
-        threads = ThreadPoolExecutor(at_once or len(self.workers))
-        return {key: threads.submit(warm, key) for key in dict.fromkeys(job.process for job in jobs)}
+        threads = ThreadPoolExecutor(at_once or len(processes))
+        return {process: threads.submit(warm, process) for process in processes}
 
     def warm(self, jobs: list[Job], share: float, at_once: int = 0) -> None:
         """Waits until every worker is idle, so that none disturbs a timing."""
@@ -152,45 +89,68 @@ class Pool:
             future.result()
         if not self._run.header["device"]:
             raise InputError(f"no contender runs on --device {self._options.device}")
-        self.say(self._run.describe())
+        self._say(self._run.describe())
 
-    def ask(self, job: Job, method: str, deadline: float = math.inf) -> Any:  # noqa: ANN401
-        """The answer, or None once the job has failed. Its time stands if only the profile fails."""
-        try:
-            if job.is_alive():
-                return self.workers[job.process].call(method, job, min(deadline, self._deadline))
-        except WorkerError as error:
-            status, message = error.args
-            self.say(f"{job}: '{method}' {status}: {message}")
-            failure = {"status": status, "message": message}
-            job.cell |= {"profile_error": message} if method == "profile" else failure
-        return None
+    def ask(self, job: Job, method: str, seconds: float = math.inf) -> Cell:
+        """The answer, which is empty once the job has failed. Its time stands if only the profile fails."""
+        answer = self._call(job, method, seconds) if job.is_alive() else {}
+        if "error" not in answer:
+            return answer
+        failure = {"status": answer.get("status", "refused"), "message": answer["error"]}
+        self._say(f"{job}: '{method}' {failure['status']}: {failure['message']}")
+        job.cell |= {"profile_error": answer["error"]} if method == "profile" else failure
+        return {}
 
-    def record(self, job: Job, figures: Cell | None) -> None:
-        if figures and job.is_alive():
+    def record(self, job: Job, figures: Cell) -> None:
+        if job.is_alive():
             job.cell |= {"status": "passed"} | figures
-            self.say(f"{job}: {job.cell['status']}, {job.cell['time_us']:,.1f} us")
+            self._say(f"{job}: {job.cell['status']}, {job.cell['time_us']:,.1f} us")
 
     def profile(self, jobs: Iterable[Job], seconds: float = math.inf) -> None:
         """Comes last, because a process launches kernels more slowly once it has been profiled."""
         for job in jobs:
-            job.cell |= self.ask(job, "profile", time.monotonic() + seconds) or {}
+            job.cell |= self.ask(job, "profile", seconds)
 
     def unload(self, job: Job) -> None:
-        if self.workers[job.process].process:
-            with contextlib.suppress(WorkerError):
-                self.workers[job.process].call("unload", job, self._deadline)
+        if job.process in self._workers:
+            self._call(job, "unload", math.inf)
 
-    def save(self) -> None:
-        if self._options.json:
-            self._run.save(self._options.json)
-
-    def say(self, text: str) -> None:
-        print(f"[{time.monotonic() - self._start:3.0f} s] {text}\n", end="", flush=True)
+    def kill(self, process: Hashable) -> None:
+        if worker := self._workers.pop(process, None):
+            worker[0].kill()
 
     def close(self) -> None:
         self._deadline = 0  # Or threads that are still warming would start new processes.
-        for worker in self.workers.values():
-            worker.kill()
+        for process in list(self._workers):
+            self.kill(process)
         self._lock_file.close()
-        self.save()
+        self._run.save(self._options.json)
+
+    def _call(self, job: Job, method: str, seconds: float) -> Cell:
+        """A call after its process has ended starts another."""
+        if (seconds := min(seconds, self._deadline - time.monotonic())) <= 0:
+            return {"error": "the time limit came first"}
+        process, pipe = self._workers.get(job.process) or self._spawn(job)
+        answer, usable = {"error": f"the time limit came during '{method}'"}, False
+        try:
+            pipe.send((method, job))
+            if pipe.poll(seconds):
+                answer, usable = pipe.recv()
+        except (EOFError, ConnectionError):
+            process.join(1)
+            answer = {"error": f"its process ended with status {process.exitcode}"}
+        if not usable:
+            self.kill(job.process)
+        return answer
+
+    def _spawn(self, job: Job) -> tuple[multiprocessing.process.BaseProcess, Connection]:
+        pipe, other_end = SPAWN.Pipe()
+        arguments = other_end, self._setup, job.contender.compiled, self._lock_file.name
+        process = SPAWN.Process(target=_work, args=arguments)
+        process.start()
+        other_end.close()
+        self._workers[job.process] = process, pipe
+        return process, pipe
+
+    def _say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self._start:3.0f} s] {text}\n", end="", flush=True)

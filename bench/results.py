@@ -3,21 +3,15 @@
 import json
 import math
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 # "case", "group", "provider", "status" (passed, refused or failed), perhaps a "message", and its figures.
 Cell = dict[str, Any]
 
-QUOTED_SCORE, QUOTED_TITLE = "h100_transformer_engine_score", "TransformerEngine (quoted)"
-
-# As in cli/cases.hpp.
 HEADLINE = "8192×4096"
-REGULAR = {HEADLINE, "32768×768", "16384×2048", "8192×7168", "8192×8192"}
-REGULAR |= {"4096×12288", "4096×16384", "262144×128"}
-SMALL_OR_RAGGED = {"2048×2048", "8200×4104"}
+QUOTED_SCORE, QUOTED_TITLE = "h100_transformer_engine_score", "TransformerEngine (quoted)"
 
 
 class InputError(Exception):
@@ -33,49 +27,39 @@ def place_of(cell: Cell) -> str:
     return f"{cell['case']} {shape_of(cell)}".strip()
 
 
-def figure_of(cell: Cell | None, key: str = "score") -> float:
+def figure_of(cell: Cell, key: str = "score") -> float:
     """NaN if it is missing. A wrong result has none, however fast it came."""
-    return float(cell.get(key, math.nan)) if cell and cell["status"] == "passed" else math.nan
-
-
-def scored(cells: Iterable[Cell]) -> list[Cell]:
-    return [cell for cell in cells if figure_of(cell) > 0]
+    return float(cell.get(key, math.nan)) if cell.get("status") == "passed" else math.nan
 
 
 def geometric_mean(values: Iterable[float]) -> float:
-    return math.exp(statistics.fmean([math.log(value) for value in values] or [math.nan]))
+    return statistics.geometric_mean(list(values) or [math.nan])
 
 
-@dataclass
-class Run:
-    header: dict[str, Any]
-    cells: list[Cell]
+class Run(list[Cell]):
+    """The cells of a run, or some of them."""
+
+    def __init__(self, header: dict[str, Any], cells: Iterable[Cell] = ()) -> None:
+        super().__init__(cells)
+        self.header = header
 
     @staticmethod
     def load(path: Path) -> "Run":
         try:
             header = json.loads(path.read_text(encoding="utf-8"))
             run = Run(header, header.pop("cells"))
-            run.describe(), run.kind()  # They raise for any other JSON.
+            run.describe(), run[0]["group"]  # They raise for any other JSON.
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{path} holds no benchmark results: {error!r}") from error
         return run
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path | None) -> None:
         """One cell a line. The file is replaced at once, so that a killed run leaves whole JSON."""
-        cells = ",\n".join(f"  {json.dumps(cell)}" for cell in self.cells if "status" in cell)
-        draft = path.with_name(path.name + ".part")
-        draft.write_text(f'{json.dumps(self.header)[:-1]}, "cells": [\n{cells}\n]}}\n', encoding="utf-8")
-        draft.replace(path)
-
-    def kind(self) -> str:
-        kernels = "widths" if "swept" in self.cells[0] else "kernels"
-        return {"layer": "layers", "step": "steps"}.get(self.cells[0]["group"], kernels)
-
-    def parts(self) -> list["Run"]:
-        """`--check` has a sweep of widths beside the usual shapes."""
-        both = ([cell for cell in self.cells if ("swept" in cell) == swept] for swept in (False, True))
-        return [Run(self.header, cells) for cells in both if cells]
+        if path:
+            cells = ",\n".join(f"  {json.dumps(cell)}" for cell in self if "status" in cell)
+            draft = path.with_name(path.name + ".part")
+            draft.write_text(f'{json.dumps(self.header)[:-1]}, "cells": [\n{cells}\n]}}\n', encoding="utf-8")
+            draft.replace(path)
 
     def describe(self) -> str:
         header = self.header
@@ -83,16 +67,24 @@ class Run:
             return f"{header['device']}; {header['input'].upper()} in, {header['output'].upper()} out"
         return f"{header['device']}; " + ", ".join(map(" ".join, header["versions"].items()))
 
-    def select(self, **wanted: object) -> list[Cell]:
+    def keep(self, test: Callable[[Cell], object]) -> "Run":
+        return Run(self.header, filter(test, self))
+
+    def select(self, **wanted: object) -> "Run":
         """Leaves out the cells of a `--sweep`, which are not the library's own choice."""
-        return [cell for cell in self.cells if wanted.items() <= cell.items() and "setting" not in cell]
+        return self.keep(lambda cell: wanted.items() <= cell.items() and "setting" not in cell)
 
-    def find(self, case: str, provider: str) -> Cell | None:
-        return next(iter(self.select(case=case, provider=provider)), None)
+    def having(self, key: str = "score") -> "Run":
+        return self.keep(lambda cell: figure_of(cell, key) >= 0)
 
-    def fastest(self, case: str, providers: tuple[str, ...]) -> Cell | None:
-        timed = [cell for cell in self.select(case=case, status="passed") if cell["provider"] in providers]
-        return min(timed, key=lambda cell: cell["time_us"], default=None)
+    def by(self, key: str | Callable[[Cell], object]) -> dict[Any, "Run"]:
+        """Groups, in the order of their first cells."""
+        groups: dict[Any, Run] = {}
+        for cell in self:
+            groups.setdefault(key(cell) if callable(key) else cell[key], Run(self.header)).append(cell)
+        return groups
 
-    def distinct(self, key: str) -> list[Any]:
-        return list(dict.fromkeys(cell[key] for cell in self.cells))
+    def fastest(self, case: str, *providers: str) -> Cell:
+        """Empty if none of them has a time."""
+        timed = self.select(case=case).having("time_us").keep(lambda cell: cell["provider"] in providers)
+        return min(timed, key=lambda cell: cell["time_us"], default={})

@@ -4,12 +4,11 @@ import gc
 import math
 import statistics
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -19,44 +18,15 @@ from bench.results import Cell
 from bench.steps import Model
 from bench.trial import Trial, compile_options, convert_with_torchao, empty_cache
 
-ROUND_US = 200_000
-HOST_TOKENS = 256
-
-
-def configure(model: Model) -> PretrainedConfig:
-    extra: dict[str, Any] = {}
-    if model.family != "gpt_neox":
-        extra |= {"num_key_value_heads": model.kv_heads, "head_dim": model.head_size}
-    if model.experts:
-        extra |= {
-            "num_local_experts": model.experts,
-            "num_experts_per_tok": model.top_k,
-            "moe_intermediate_size": model.ffn,
-        }
-    if model.window:
-        # A shallow model still gets a layer of each kind.
-        extra |= {"sliding_window": model.window, "sliding_window_pattern": min(model.layers, 6)}
-    return AutoConfig.for_model(
-        model.family,
-        hidden_size=model.hidden,
-        intermediate_size=model.ffn,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.heads,
-        vocab_size=model.vocabulary,
-        tie_word_embeddings=model.tied,
-        max_position_embeddings=model.sequence,
-        use_cache=False,
-        bos_token_id=None,
-        eos_token_id=None,
-        **extra,
-    )
+ROUND_US, HOST_TOKENS = 200_000, 256
+UNUSED = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
 
 
 def build(model: Model, contender: Contender, device: str) -> nn.Module:
     # The same weights for all: the power that a GEMM draws, and so its speed, depends on the data.
     torch.manual_seed(0)
     with torch.device(device):
-        config = configure(model)
+        config = AutoConfig.for_model(**model.config, max_position_embeddings=model.sequence, **UNUSED)
         network = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
     layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
     if model.lora_rank:
@@ -79,7 +49,7 @@ def build(model: Model, contender: Contender, device: str) -> nn.Module:
 
 def draw_tokens(model: Model, device: str) -> Tensor:
     torch.manual_seed(1)
-    return torch.randint(model.vocabulary, (model.batch, model.sequence), device=device)
+    return torch.randint(model.config["vocab_size"], (model.batch, model.sequence), device=device)
 
 
 def compiles_loss(contender: Contender) -> bool:
@@ -102,17 +72,18 @@ class StepTrial(Trial):
     @classmethod
     def warm(cls, job: Job, setup: Setup) -> None:
         """Two layers and a small head do for compiling, and let all workers share the card."""
-        model, device = job.case, setup.device
-        small = replace(model, layers=min(model.layers, 1 if model.experts else 2), vocabulary=256)
+        model, device, vocabulary = job.case, setup.device, job.case.config["vocab_size"]
+        layers = min(model.config["num_hidden_layers"], 1 if model.has_experts else 2)
+        small = model.with_layers(layers).resized(vocab_size=256)
         try:
             cls(replace(job, case=small), setup, eager_loss=True)
             gc.collect()
             empty_cache()
             if compiles_loss(job.contender):  # At the model's shape, without its embedding and head.
                 labels = draw_tokens(model, device)
-                logits = torch.randn(*labels.shape, model.vocabulary, dtype=torch.bfloat16, device=device)
+                logits = torch.randn(*labels.shape, vocabulary, dtype=torch.bfloat16, device=device)
                 loss = torch.compile(ForCausalLMLoss, **compile_options(device))
-                loss(logits.requires_grad_(), labels, model.vocabulary).backward()
+                loss(logits.requires_grad_(), labels, vocabulary).backward()
         except RuntimeError as error:
             # That is left to `measure`, which has the card to itself. Inductor wraps the error's type.
             if "out of memory" not in str(error):

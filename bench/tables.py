@@ -2,24 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from bench.contenders import CONTENDERS, title_of
-from bench.results import (
-    QUOTED_SCORE,
-    QUOTED_TITLE,
-    REGULAR,
-    SMALL_OR_RAGGED,
-    Cell,
-    Run,
-    figure_of,
-    geometric_mean,
-    place_of,
-    scored,
-    shape_of,
-)
-from bench.steps import CASES, HEADLINES, YARDSTICK
+from bench.results import QUOTED_SCORE, QUOTED_TITLE, Cell, Run, figure_of, geometric_mean, place_of, shape_of
+from bench.steps import HEADLINES, YARDSTICK
 from bench.targets import Target
+
+Entry = tuple[object, object, object]  # A row, a column, and what stands there.
 
 # The first pattern that a case's name matches gives its family.
 FAMILIES = {
@@ -33,20 +23,21 @@ FAMILIES = {
     "Casts, one scale": "cast",
 }
 KINDS = {"gemm": "GEMMs", "attention": "Attention", "fuse8": "fuse8", "rest": "Rest"}
-# A cell's key, its column, its unit and its format.
-FIGURES = (
-    ("time_us", "ms", 1e3, ".3f"),
-    ("spread", "Spread", 1, ".1%"),
-    ("speed_up", "Speed-up", 1, ".2f"),
-    ("peak_bytes", "Peak GiB", 2**30, ".2f"),
-    ("activation_bytes", "Saved activations, MiB", 2**20, ".1f"),
-    ("saved_bytes", "With weight copies", 2**20, ".1f"),
-    ("host_us", "Host ms", 1e3, ".3f"),
-    *((f"{kind}_us", title, 1e3, ".2f") for kind, title in KINDS.items()),
-    ("gradient_error", "Gradient error", 1, ".1%"),
-    ("loss", "Loss", 1, ".3f"),
-    ("gradient_norm", "Gradient norm", 1, ".3f"),
-)
+# For a cell's key: its column, its unit and its format.
+FIGURES = {
+    "score": ("Score", 1, "{:.2f}"),
+    "time_us": ("ms", 1e3, "{:.3f}"),
+    "spread": ("Spread", 1, "{:.1%}"),
+    "speed_up": ("Speed-up", 1, "{:.2f}×"),
+    "peak_bytes": ("Peak GiB", 2**30, "{:.2f}"),
+    "activation_bytes": ("Saved activations, MiB", 2**20, "{:.1f}"),
+    "saved_bytes": ("With weight copies", 2**20, "{:.1f}"),
+    "host_us": ("Host ms", 1e3, "{:.3f}"),
+    **{kind: (title, 1e3, "{:.2f}") for kind, title in KINDS.items()},
+    "gradient_error": ("Gradient error", 1, "{:.1%}"),
+    "loss": ("Loss", 1, "{:.3f}"),
+    "gradient_norm": ("Gradient norm", 1, "{:.3f}"),
+}
 NOTES = {
     "message": "{status}: {message}",
     "profile_error": "no profile: {profile_error}",
@@ -56,40 +47,19 @@ NOTES = {
 }
 
 
-def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
-    rule = [":--"] + ["--:"] * (len(header) - 1)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-
-
-def grid(corner: str, entries: Iterable[tuple[str, str, str]]) -> str:
-    """From each entry's row, column and text. Rows and columns come in the order of their first entries."""
+def grid(corner: str, entries: Iterable[Entry]) -> str:
+    """Rows and columns come in the order of their first entries."""
     texts = {(row, column): text for row, column, text in entries}
     rows, columns = (dict.fromkeys(key[axis] for key in texts) for axis in (0, 1))
-    return markdown([corner, *columns], ([row, *(texts.get((row, c), "") for c in columns)] for row in rows))
+    lines: list[list[object]] = [[corner, *columns], [":--", *("--:" for _ in columns)]]
+    lines += [[row, *(texts.get((row, column), "") for column in columns)] for row in rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def number(value: float, form: str = ".2f", unit: str = "") -> str:
-    return "–" if math.isnan(value) else f"{value:{form}}{unit}"
-
-
-def mean(cells: Iterable[Cell], key: str = "score") -> str:
-    """Three digits, so that rounding lifts no mean over its target."""
-    return number(geometric_mean(cell[key] for cell in scored(cells)), ".3f")
-
-
-def lowest(cells: Iterable[Cell], where: Callable[[Cell], object]) -> str:
-    worst = min(scored(cells), key=figure_of, default=None)
-    return f"{worst['score']:.2f} at {where(worst)}" if worst else "–"
-
-
-def at(shapes: set[str], cells: Iterable[Cell]) -> list[Cell]:
-    return [cell for cell in cells if shape_of(cell) in shapes]
-
-
-def notes(cells: Iterable[Cell]) -> list[str]:
+def notes(run: Run) -> list[str]:
     """One line for all the cells of a provider that say the same."""
     places: dict[tuple[str, str], list[str]] = {}
-    for cell in cells:
+    for cell in run:
         for text in (text.format(**cell) for key, text in NOTES.items() if cell.get(key)):
             places.setdefault((cell["provider"], text), []).append(cell.get("title", place_of(cell)))
     return [
@@ -98,133 +68,130 @@ def notes(cells: Iterable[Cell]) -> list[str]:
     ]
 
 
+def mean(run: Run) -> str:
+    """Three digits, so that rounding lifts no mean over its target."""
+    return f"{geometric_mean(map(figure_of, run.having())):.3f}".replace("nan", "–")
+
+
+def lowest(run: Run, where: Callable[[Cell], object] = shape_of) -> str:
+    worst = min(run.having(), key=figure_of, default=None)
+    return f"{worst['score']:.2f} at {where(worst)}" if worst else "–"
+
+
 def family_of(cell: Cell) -> str:
     return next((name for name, pattern in FAMILIES.items() if re.search(pattern, cell["case"])), "Others")
 
 
-def scores(run: Run) -> list[str]:
-    own = [cell for cell in run.select(provider="fuse8") if cell["group"] != "model"]
-    sets = {name: [cell for cell in own if family_of(cell) == name] for name in (*FAMILIES, "Others")}
-    sets |= {f"**All {name} cases**": run.select(provider="fuse8", group=name) for name in ("core", "recipe")}
-    rows = []
-    for name, cells in sets.items():
-        if regular := at(REGULAR, cells):
-            rows.append([name, mean(regular), lowest(regular, shape_of), mean(at(SMALL_OR_RAGGED, cells))])
-    return [markdown(["Cases", "Regular shapes", "Lowest of those", "Small and ragged"], rows), *notes(own)]
+def scores(run: Run) -> Iterator[Entry]:
+    own = run.select(provider="fuse8")
+    groups = {f"**All {group} cases**": cells for group, cells in own.by("group").items()}
+    for name, cells in (dict.fromkeys(FAMILIES, Run({})) | own.by(family_of) | groups).items():
+        if regular := cells.select(shapes="regular"):
+            yield name, "Regular shapes", mean(regular)
+            yield name, "Lowest of those", lowest(regular)
+            yield name, "Small and ragged", mean(cells.select(shapes="small+ragged"))
 
 
-def models(run: Run) -> list[str]:
-    own = run.select(provider="fuse8", group="model")
-    sets = {f"`{cell['case']}`": run.select(provider="fuse8", case=cell["case"]) for cell in own}
-    rows = [[name, mean(cells), lowest(cells, shape_of)] for name, cells in (sets | {"**All**": own}).items()]
-    return [markdown(["Case", "Geometric mean", "Lowest"], rows), *notes(own)]
+def models(run: Run) -> Iterator[Entry]:
+    own = run.select(provider="fuse8")
+    for name, cells in (own.by(lambda cell: f"`{cell['case']}`") | {"**All**": own}).items():
+        yield name, "Geometric mean", mean(cells)
+        yield name, "Lowest", lowest(cells)
 
 
-def peers(run: Run) -> list[str]:
-    own = {place_of(cell): cell for cell in at(REGULAR, run.select(provider="fuse8", group="core"))}
-    rows = []
-    for provider in (name for name in run.distinct("provider") if name != "fuse8"):
-        served = [cell for cell in scored(run.select(provider=provider)) if place_of(cell) in own]
-        same = [own[place_of(cell)] for cell in served]
-        rows.append([title_of(provider), str(len(served)), mean(served), mean(same)])
-    if quoted := [cell for cell in own.values() if QUOTED_SCORE in cell]:
-        rows.append([QUOTED_TITLE, str(len(quoted)), mean(quoted, QUOTED_SCORE), mean(quoted)])
-    return [markdown(["Peer", "Regular cells served", "Geometric mean", "fuse8 on the same cells"], rows)]
+def peers(run: Run) -> Iterator[Entry]:
+    regular = run.select(shapes="regular")
+    own = regular.select(provider="fuse8")
+    regular += [c | {"provider": QUOTED_TITLE, "score": c[QUOTED_SCORE]} for c in own if QUOTED_SCORE in c]
+    for name, cells in regular.by("provider").items():
+        if name != "fuse8":
+            served = cells.having().by(place_of)
+            same = Run({}, (cell for cell in own if place_of(cell) in served))
+            yield title_of(name), "Regular cells served", len(served)
+            yield title_of(name), "Geometric mean", mean(cells)
+            yield title_of(name), "fuse8 on the same cells", mean(same)
 
 
-def widths(run: Run) -> list[str]:
-    rows = []
-    for case in run.distinct("case"):
-        own, cudnn = (run.select(case=case, provider=name) for name in ("fuse8", "cudnn"))
-        ours = {cell["cols"]: cell["score"] for cell in scored(own)}
-        gaps = [(c["score"] - ours[c["cols"]], c["cols"]) for c in scored(cudnn) if c["cols"] in ours]
-        gap, width = max(gaps, default=(math.nan, 0))
-        behind = "never" if gap <= 0 else number(gap, ".3f", unit=f" at {width}")
-        served = f" ({len(scored(cudnn))} of {len(own)} widths)" if 0 < len(scored(cudnn)) < len(own) else ""
-        rows.append([f"`{case}`", mean(own), lowest(own, lambda c: c["cols"]), mean(cudnn) + served, behind])
-    header = ["Case", "Geometric mean", "Lowest", "cuDNN's mean", "Most behind cuDNN"]
-    columns = len(header) if run.select(provider="cudnn") else 3
-    return [markdown(header[:columns], (row[:columns] for row in rows)), *notes(run.select(provider="fuse8"))]
+def widths(run: Run) -> Iterator[Entry]:
+    for name, cells in run.by(lambda cell: f"`{cell['case']}`").items():
+        own, cudnn = cells.select(provider="fuse8"), cells.select(provider="cudnn").having()
+        yield name, "Geometric mean", mean(own)
+        yield name, "Lowest", lowest(own, lambda cell: cell["cols"])
+        ours = {cell["cols"]: cell["score"] for cell in own.having()}
+        if gaps := [(c["score"] - ours[c["cols"]], c["cols"]) for c in cudnn if c["cols"] in ours]:
+            gap, width = max(gaps)
+            served = f" ({len(cudnn)} of {len(own)} widths)" if len(cudnn) < len(own) else ""
+            yield name, "cuDNN's mean", mean(cudnn) + served
+            yield name, "Most behind cuDNN", f"{gap:.3f} at {width}" if gap > 0 else "never"
 
 
-def derive(run: Run) -> list[Cell]:
+def derive(run: Run) -> Run:
     """The cells of layers or steps in the contenders' order, with the figures that follow from their own."""
-    cells = []
-    for cell in sorted(run.cells, key=lambda cell: list(CONTENDERS).index(cell["provider"])):
+    cells = Run(run.header)
+    for cell in sorted(run, key=lambda cell: list(CONTENDERS).index(cell["provider"])):
         plain = "bf16_one_thread" if CONTENDERS[cell["provider"]].one_thread else "bf16"
-        peers = HEADLINES.get(cell["provider"], YARDSTICK)
-        target = Target((cell["provider"],), peers if cell["group"] == "step" else (plain,))
-        figures = {"speed_up": target.ratio(run, cell["case"])}
+        rivals = HEADLINES.get(cell["provider"], YARDSTICK) if cell["group"] == "step" else (plain,)
+        figures = {"speed_up": Target((cell["provider"],), rivals).ratio(run, cell["case"])}
         if rounds := cell.get("rounds_us"):
             figures["spread"] = (max(rounds) - min(rounds)) / cell["time_us"]
         for kind in KINDS if "kernels" in cell else ():
-            figures[f"{kind}_us"] = sum(k["time_us"] for k in cell["kernels"] if k["kind"] == kind)
+            figures[kind] = sum(kernel["time_us"] for kernel in cell["kernels"] if kernel["kind"] == kind)
         cells.append(cell | figures)
     return cells
 
 
-def _times(run: Run, form: str, beside: Callable[[Cell], str]) -> list[tuple[str, str, str]]:
-    entries = [("Tokens a step", cell["title"], str(cell["tokens"])) for cell in run.cells]
+def show(cell: Cell, key: str, form: str = "") -> str:
+    _, unit, usual = FIGURES[key]
+    return "–" if math.isnan(value := figure_of(cell, key)) else (form or usual).format(value / unit)
+
+
+def times(run: Run, beside: str, form: str = "") -> Iterator[Entry]:
+    yield from (("Tokens a step", cell["title"], cell["tokens"]) for cell in run)
     for cell in derive(run):
-        text = f"{number(figure_of(cell, 'time_us') / 1e3, form)} ({beside(cell)})".removesuffix(" (–)")
-        entries.append((title_of(cell["provider"]), cell["title"], text))
-    return entries
+        text = f"{show(cell, 'time_us', form)} ({show(cell, beside, form)})".removesuffix(" (–)")
+        yield title_of(cell["provider"]), cell["title"], text
 
 
-def _step_times(run: Run) -> str:
-    times = _times(run, ".1f", lambda cell: number(figure_of(cell, "peak_bytes") / 2**30, ".1f"))
-    for cell in (cell for cell in derive(run) if cell["provider"] in HEADLINES):
-        times.append(("**fuse8's speed-up**", cell["title"], f"**{number(cell['speed_up'], unit='×')}**"))
-    return grid("ms (peak GiB)", times)
+def steps(run: Run) -> Iterator[Entry]:
+    yield from times(run, "peak_bytes", "{:.1f}")
+    own = derive(run).keep(lambda cell: cell["provider"] in HEADLINES)
+    yield from (("**fuse8's speed-up**", cell["title"], f"**{show(cell, 'speed_up')}**") for cell in own)
+    for kind, title in KINDS.items():
+        yield from ((f"Its kernels: {title}", cell["title"], show(cell, kind, "{:.1f}")) for cell in own)
 
 
-def steps(run: Run) -> list[str]:
-    """Dense models have a table of their own."""
-    dense = [cell for cell in run.cells if cell["case"] not in CASES or CASES[cell["case"]].is_dense]
-    parts = [cells for cells in (dense, [cell for cell in run.cells if cell not in dense]) if cells]
-    shares = [
-        (title, cell["title"], number(figure_of(cell, f"{kind}_us") / 1e3, ".1f"))
-        for cell in derive(run)
-        if cell["provider"] in HEADLINES
-        for kind, title in KINDS.items()
-    ]
-    times = [_step_times(Run(run.header, cells)) for cells in parts]
-    return [*times, grid("Kernels in fuse8's step, ms", shares), *notes(run.cells)]
+def layers(run: Run) -> Iterator[Entry]:
+    yield from times(run, "speed_up")
+    for cell in run.having("saved_bytes").keep(lambda cell: cell["provider"] in ("bf16", "current")):
+        yield f"Saved MiB: {title_of(cell['provider'])}", cell["title"], show(cell, "saved_bytes")
 
 
-def layers(run: Run) -> list[str]:
-    entries = _times(run, ".3f", lambda cell: number(cell["speed_up"], unit="×"))
-    for provider in ("bf16", "current"):
-        for cell in (cell for cell in run.select(provider=provider) if "saved_bytes" in cell):
-            mib = f"{cell['saved_bytes'] / 2**20:.1f}"
-            entries.append((f"Saved MiB: {title_of(provider)}", cell["title"], mib))
-    return [grid("ms (speed-up over BF16 eager)", entries), *notes(run.cells)]
+def _all_scores(run: Run) -> Iterator[Entry]:
+    for cell in run:
+        text = show(cell, "score") if cell["status"] == "passed" else cell["status"]
+        case = f"`{cell['case']}`"
+        # Widths are too many for columns.
+        yield (cell["cols"], case, text) if "swept" in cell else (case, shape_of(cell), text)
 
 
-def _all_scores(run: Run) -> list[str]:
-    """A grid for each provider. Model cases have shapes of their own, and widths are too many for columns."""
-    grids: dict[tuple[str, bool], list[tuple[str, str, str]]] = {}
-    for cell in run.cells:
-        text = number(figure_of(cell)) if cell["status"] == "passed" else cell["status"]
-        case, title = f"`{cell['case']}`", f"{title_of(cell['provider'])} {cell.get('setting', '')}".strip()
-        entry = (str(cell["cols"]), case, text) if run.kind() == "widths" else (case, shape_of(cell), text)
-        grids.setdefault((title, cell["group"] == "model"), []).append(entry)
-    return [grid(title, entries) for (title, _), entries in grids.items()]
+def _all_figures(run: Run) -> Iterator[Entry]:
+    for key, (column, _, _) in FIGURES.items():
+        yield from ((title_of(cell["provider"]), column, show(cell, key)) for cell in derive(run).having(key))
 
 
-def _all_figures(run: Run) -> list[str]:
-    grids: dict[str, list[tuple[str, str, str]]] = {title: [] for title in run.distinct("title")}
-    for key, column, unit, form in FIGURES:
-        for cell in (cell for cell in derive(run) if not math.isnan(figure_of(cell, key))):
-            grids[cell["title"]].append((title_of(cell["provider"]), column, number(cell[key] / unit, form)))
-    return [grid(title, entries) for title, entries in grids.items()]
+def _profile(cell: Cell, count: int) -> Iterator[Entry]:
+    for rank, kernel in enumerate(cell["kernels"][:count], 1):
+        figures = {"Kind": kernel["kind"], "Count": kernel["count"], "µs": f"{kernel['time_us']:.1f}"}
+        yield from ((f"{rank}. {kernel['name']}", column, text) for column, text in figures.items())
 
 
 def everything(run: Run, top_kernels: int = 0) -> str:
-    parts = [f"{run.describe()}.", *(_all_figures if run.kind() in ("layers", "steps") else _all_scores)(run)]
-    for cell in (cell for cell in run.cells if top_kernels and "kernels" in cell):
-        launches = sum(kernel["count"] for kernel in cell["kernels"])
-        header = [f"{place_of(cell)}, {cell['provider']}: {launches} launches", "Kind", "Count", "µs"]
-        rows = [[k["name"], k["kind"], str(k["count"]), f"{k['time_us']:.1f}"] for k in cell["kernels"]]
-        parts.append(markdown(header, rows[:top_kernels]))
-    return "\n\n".join([*parts, *notes(run.cells)])
+    if "title" in run[0]:
+        grids = [grid(title, _all_figures(cells)) for title, cells in run.by("title").items()]
+    else:  # Model cases have shapes of their own.
+        parts = run.by(lambda c: (c["provider"], c.get("setting", ""), "swept" in c, c["group"] == "model"))
+        grids = [grid(f"{title_of(k[0])} {k[1]}".strip(), _all_scores(cells)) for k, cells in parts.items()]
+    for cell in run.keep(lambda cell: top_kernels and "kernels" in cell):
+        title = f"{place_of(cell)}, {cell['provider']}: {sum(k['count'] for k in cell['kernels'])} launches"
+        grids.append(grid(title, _profile(cell, top_kernels)))
+    return "\n\n".join([f"{run.describe()}.", *grids, *notes(run)])

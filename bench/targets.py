@@ -18,8 +18,8 @@ class Target:
 
     def ratio(self, run: Run, case: str) -> float:
         """NaN if any rival has no figure, since that one may be the best."""
-        own = figure_of(run.fastest(case, self.ours), self.figure)
-        theirs = [self.quoted or figure_of(run.find(case, rival), self.figure) for rival in self.rivals]
+        own = figure_of(run.fastest(case, *self.ours), self.figure)
+        theirs = [self.quoted or figure_of(run.fastest(case, rival), self.figure) for rival in self.rivals]
         return math.nan if any(map(math.isnan, theirs)) else min(theirs) / own
 
 
@@ -28,7 +28,8 @@ def misses(run: Run, targets: list[tuple[list[str], Target]]) -> list[str]:
     lines = []
     for cases, target in targets:
         ratio = geometric_mean(target.ratio(run, case) for case in cases)
-        if any(run.find(cases[0], name) for name in target.ours) and not ratio >= target.factor:
+        entered = any(run.select(case=cases[0], provider=name) for name in target.ours)
+        if entered and not ratio >= target.factor:
             sides = f"{target.figure} of {'/'.join(target.rivals)} over {'/'.join(target.ours)}"
             found = "not measured" if math.isnan(ratio) else f"{ratio:.3f}"
             lines.append(f"missed: {', '.join(cases)}: {sides} is {found}, wanted {target.factor:.3f}")

@@ -1,16 +1,9 @@
-"""The worker's side of the pool: what every suite's trial can do, and the host that serves one."""
+"""What the trials of all suites share: timing, profiling, and the making of peers."""
 
-import contextlib
-import fcntl
-import gc
-import os
-import pkgutil
 import re
 import time
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from importlib import metadata
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -109,63 +102,3 @@ class Trial(ABC):
         if self.on_gpu and wait:
             torch.cuda.synchronize()
         return 1e6 * (time.perf_counter() - start) / steps
-
-
-class Host:
-    def __init__(self, setup: Setup, compiles: bool, lock_path: str) -> None:
-        self._setup = setup
-        self._class: type[Trial] = pkgutil.resolve_name(setup.trial)
-        self._trial: Trial | None = None
-        self._lock, self._lock_depth = os.open(lock_path, os.O_RDWR), 0
-        torch.set_num_threads(setup.threads)
-        warnings.filterwarnings("ignore", ".*Profiler clears events")
-        if compiles and setup.device == "cuda":
-            from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-            # Workers compile side by side, but a tuner that shared the card would choose by noise.
-            CachingAutotuner.bench = self._own_card()(CachingAutotuner.bench)
-
-    def serve(self, method: str, job: Job) -> object:
-        if method == "unload":
-            self._unload()
-            return None
-        if method == "warm":
-            self._class.warm(job, self._setup)
-            self._unload()
-            gc.freeze()  # A full collection over PyTorch's objects takes as long as a step.
-            return self._describe()
-        with self._own_card():
-            if self._trial is None or str(self._trial.job) != str(job):
-                self._unload()
-                self._trial = self._class(job, self._setup)
-            return getattr(self._trial, method)()
-
-    def release(self) -> None:
-        if self._trial:
-            self._trial.rest()
-        empty_cache()
-
-    def _describe(self) -> dict[str, Any]:
-        versions = {"torch": str(torch.__version__)}
-        for package in ("fuse8", "triton", "torchao", "transformers", "liger_kernel"):
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
-        name = torch.cuda.get_device_name() if self._setup.device == "cuda" else "CPU"
-        return {"device": name, "versions": versions}
-
-    def _unload(self) -> None:
-        self._trial = None
-        gc.collect()
-        empty_cache()
-
-    @contextlib.contextmanager
-    def _own_card(self) -> Iterator[None]:
-        """Reentrant. A file lock, because the system frees that when its holder dies."""
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        self._lock_depth += 1
-        try:
-            yield
-        finally:
-            self._lock_depth -= 1
-            if self._lock_depth == 0:
-                fcntl.flock(self._lock, fcntl.LOCK_UN)

@@ -16,6 +16,9 @@ KERNEL_HEADER = HEADER | {"input": "bf16", "output": "e4m3"}
 
 def kernel(case, score, provider="fuse8", shape=(8192, 4096), group="core", **extra):
     place = {"case": case, "group": group, "rows": shape[0], "cols": shape[1]}
+    place["shapes"] = {(8192, 4096): "regular", (8192, 8192): "regular", (2048, 2048): "small+ragged"}.get(
+        shape
+    )
     return place | {"provider": provider, "status": "passed", "score": score} | extra
 
 
@@ -71,7 +74,8 @@ def own():
 
 def test_json_survives_a_round_trip(own, tmp_path):
     Run(KERNEL_HEADER, own).save(tmp_path / "run.json")
-    assert Run.load(tmp_path / "run.json") == Run(KERNEL_HEADER, own)
+    run = Run.load(tmp_path / "run.json")
+    assert (run.header, run) == (KERNEL_HEADER, own)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,7 @@ def test_sweeps_are_joined_and_compared_where_cudnn_serves(docs):
     blocks = report(docs, *(Run(KERNEL_HEADER, cells) for cells in swept))
     assert blocks.keys() == {"widths"} and "cuDNN" in chart(docs, "widths")
     assert "| `ln_fwd` | 0.800 | 0.64 at 64 | 0.700 (1 of 2 widths) | 0.060 at 64 |" in blocks["widths"]
-    assert "| 0.800 | never |" in blocks["widths"] and "| 0.90 at 4096 | – | – |" in blocks["widths"]
+    assert "| 0.800 | never |" in blocks["widths"] and "| 0.90 at 4096 |  |  |" in blocks["widths"]
 
 
 def test_a_sweep_without_cudnn_does_not_name_it(docs):
@@ -153,7 +157,7 @@ def test_a_layer_on_one_thread_is_compared_with_bf16_run_the_same_way(docs, caps
     rows = {"bf16": (12, 1), "current": (6, 0.5), "bf16_one_thread": (9, 1), "fuse8_one_thread": (3, 1)}
     run = timed("layer", "mlp", **rows)
     assert report(docs, run, write=False) == {}
-    assert "| fuse8, current recipe | 6.000 | 10.0% | 2.00 | 0.50 | 512.0 |" in capsys.readouterr().out
+    assert "| fuse8, current recipe | 6.000 | 10.0% | 2.00× | 0.50 | 512.0 |" in capsys.readouterr().out
     block = report(docs, run)["layers"]
     assert "Card; torch 2.11." in block and "| fuse8, one thread | 3.000 (3.00×) |" in block
     assert "| Saved MiB: fuse8, current recipe | 512.0 |" in block
@@ -161,14 +165,17 @@ def test_a_layer_on_one_thread_is_compared_with_bf16_run_the_same_way(docs, caps
 
 def test_steps_are_joined_from_runs_of_one_device(docs):
     first = timed("step", "llama", bf16_compiled=(150, 30), torchao=(125, 20), fuse8=(100, 21))
-    first.cells += timed("step", "qwen", torchao=(1, 1)).cells
+    first += timed("step", "qwen", torchao=(1, 1))
     second = timed("step", "qwen", bf16_compiled=(90, 9), torchao="absent", fuse8=(60, 8))
     block = report(docs, first, second)["steps"]
     assert "| fuse8 | 100.0 (21.0) | 60.0 (8.0) |" in block and "| **1.25×** | **–** |" in block
-    assert "| GEMMs | 50.0 | 30.0 |" in block and "torchao float8 compiled (Qwen): refused: absent" in block
+    assert (
+        "| Its kernels: GEMMs | 50.0 | 30.0 |" in block
+        and "torchao float8 compiled (Qwen): refused: absent" in block
+    )
     assert "1.25×" in chart(docs, "steps") and "125 ms, torchao float8 compiled" in chart(docs, "steps")
     with pytest.raises(SystemExit, match="cannot join"):
-        report(docs, first, Run(HEADER | {"device": "Another"}, second.cells))
+        report(docs, first, Run(HEADER | {"device": "Another"}, second))
 
 
 def test_a_missing_marker_leaves_the_manual_as_it_was(own, docs):

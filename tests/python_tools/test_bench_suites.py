@@ -5,18 +5,20 @@ import functools
 import gc
 import math
 import re
-import time
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional
 
 import fuse8
 from bench import kernel_check, kernel_torch, kernels, layers, steps
-from bench.__main__ import ROOT, main, parse_arguments
+from bench.__main__ import main, parse_arguments
 from bench.contenders import CONTENDERS
-from bench.kernel_inputs import make_set, split_rows
+from bench.kernel_inputs import EPSILON, make_set, split_rows
+from bench.kernels import Case
 from bench.layer_trial import LayerTrial, count_saved
 from bench.pool import Job, Pool, Setup
 from bench.results import Run, shape_of
@@ -25,17 +27,19 @@ from bench.targets import Target
 from bench.trial import sum_kernels
 
 TOOL = Path(fuse8.__file__).parents[2] / "bin" / "fuse8"
+OPERATIONS = [
+    *(Case("norm_forward", rms=rms, block=block) for rms in (False, True) for block in (False, True)),
+    *(Case("norm_backward", rms=rms, fp8=False, columnwise=False, add=rms) for rms in (False, True)),
+    *(Case(op, silu=silu, dbias=silu) for op in ("activation_grad", "gated_grad") for silu in (False, True)),
+    *(Case("transpose", fp8=fp8, dbias=fp8) for fp8 in (False, True)),
+    *(Case("cast", block=block, dbias=not block) for block in (False, True)),
+    Case("cast_many", columnwise=False),
+]
 CPU = Setup("bench.layer_trial:LayerTrial", "cpu")
 
 
 def measure(trial, case, provider):
     return trial(Job(case.tiny(), CONTENDERS[provider], 0, {}), CPU).measure()
-
-
-def test_the_kernel_cases_are_those_of_the_command_line_tool():
-    source = (ROOT / "cli/cases.cpp").read_text()
-    core = source[source.index("kCoreCases") : source.index("kRecipeCases")]
-    assert core.split('"')[1::2] == list(kernels.CASES)
 
 
 @pytest.mark.parametrize(("rows", "tensors"), [(1, 1), (40, 3), (4099, 32), (8192, 32)])
@@ -45,9 +49,28 @@ def test_rows_are_split_without_loss(rows, tensors):
     assert all(share % 16 == 0 for share in shares[:-1])
 
 
-@pytest.mark.parametrize("name", kernels.CASES)
-def test_the_check_passes_a_peer_and_notices_any_wrong_output(name):
-    case = kernels.CASES[name]
+@pytest.mark.parametrize("case", [case for case in OPERATIONS if case.op.endswith(("ward", "grad"))])
+def test_the_reference_agrees_with_autograd(case):
+    inputs = make_set(replace(case, input="f32"), 20, 136, "cpu")[0]
+    y, vectors = kernel_torch.compute(case, inputs)
+    x, gamma, beta = (inputs.get(name, torch.ones(1)).requires_grad_() for name in ("x", "gamma", "beta"))
+    if case.op.startswith("norm"):
+        centered = x if case.rms else x - x.mean(1, keepdim=True)
+        wanted = centered / (centered.square().mean(1, keepdim=True) + EPSILON).sqrt() * gamma
+        wanted = wanted if case.rms else wanted + beta
+    else:
+        a, b = x.chunk(2, 1) if case.op == "gated_grad" else (x, 1)
+        wanted = (functional.silu(a) if case.silu else functional.gelu(a, approximate="tanh")) * b
+    if "grad" in inputs:
+        wanted.backward(inputs["grad"])
+        wanted = x.grad + inputs.get("add", 0)
+        sums = {"dgamma": gamma.grad, "dbeta": beta.grad}
+        torch.testing.assert_close(vectors, {name: grad for name, grad in sums.items() if grad is not None})
+    torch.testing.assert_close(y, wanted)
+
+
+@pytest.mark.parametrize("case", OPERATIONS)
+def test_the_check_passes_a_peer_and_notices_any_wrong_output(case):
     torch.manual_seed(0)
     inputs = make_set(case, 20, 136, "cpu")[0]
     outputs = kernel_torch.run(case, inputs)
@@ -58,9 +81,14 @@ def test_the_check_passes_a_peer_and_notices_any_wrong_output(name):
 
 
 def test_peers_take_the_headline_first_and_compile_only_there():
-    own = {"group": "core", "provider": "fuse8", "bytes": 1, "copy_us": 1}
-    places = ("ln_fwd", 4099, 3001), ("cast_t", 8192, 8192), ("ln_fwd", 8192, 4096), ("rms_bwd", 8192, 4096)
-    cells = [own | {"case": case, "rows": rows, "cols": cols} for case, rows, cols in places]
+    own = {"group": "core", "provider": "fuse8", "shapes": "regular", "bytes": 1, "copy_us": 1}
+    norm = {"op": "norm_forward"}
+    cells = [
+        own | {"case": "ln_fwd", "rows": 4099, "cols": 3001, "shapes": "odd", "operation": norm},
+        own | {"case": "cast_t", "rows": 8192, "cols": 8192, "operation": {"op": "cast"}},
+        own | {"case": "ln_fwd", "rows": 8192, "cols": 4096, "operation": norm},
+        own | {"case": "rms_bwd", "rows": 8192, "cols": 4096, "group": "recipe"},
+    ]
     jobs = kernels.plan(Run({"input": "f16", "output": "e5m2"}, cells), parse_arguments(["kernels"]))
     assert [(job.cell["provider"], shape_of(job.cell)) for job in jobs] == [
         *((peer, "8192×4096") for peer in ("eager", "liger", "compile")),
@@ -77,7 +105,7 @@ def test_a_run_of_kernels_scores_a_peer_by_the_tools_copy(tmp_path, capsys):
     with pytest.raises(SystemExit, match="`fuse8 bench` ended with status"):
         main([*arguments, "--cases", "none"])
     run = Run.load(tmp_path / "run.json")
-    own, _, peer = run.cells
+    own, _, peer = run
     assert (peer["case"], peer["provider"], peer["status"]) == ("ln_fwd", "eager", "passed")
     assert peer["score"] == pytest.approx(own["copy_us"] / peer["time_us"])
     assert {"fuse8", "torch"} <= run.header["versions"].keys()
@@ -116,11 +144,10 @@ def test_layers_compute_the_same_function(name):
 def test_an_overrun_or_a_crash_costs_only_its_own_job():
     options = parse_arguments(["layers", "--device", "cpu", "--contenders", "bf16"])
     late, crashed, last = jobs = [layers.plan(case, options)[0] for case in list(layers.CASES)[:3]]
-    with contextlib.closing(Pool(Run({}, []), jobs, CPU, options)) as pool:
-        worker = pool.workers[late.process]
-        assert pool.ask(late, "warm", time.monotonic() + 0.05) is None and not worker.process
-        worker._start(compiles=False).kill()
-        assert pool.ask(crashed, "warm") is None
+    with contextlib.closing(Pool(Run({}), jobs, CPU, options)) as pool:
+        assert pool.ask(late, "warm", seconds=0.05) == {}
+        pool._spawn(crashed)[0].kill()
+        assert pool.ask(crashed, "warm") == {}
         assert pool.ask(last, "measure")["saved_bytes"] > 0
     assert (late.cell["status"], late.cell["message"]) == ("refused", "the time limit came during 'warm'")
     assert crashed.cell["message"] == "its process ended with status -9"
@@ -133,7 +160,7 @@ def test_a_run_of_layers_takes_turns_and_checks_its_targets(tmp_path, monkeypatc
     arguments = ["layers", "--device", "cpu", "--cases", "layer_norm", "--rounds", "2", "--profile", "1"]
     with pytest.raises(SystemExit, match=r"^missed: layer_norm: [^\n]*wanted 1000.000$"):
         main([*arguments, "--json", str(tmp_path / "run.json"), "--check"])
-    plain, ours = Run.load(tmp_path / "run.json").cells
+    plain, ours = Run.load(tmp_path / "run.json")
     assert plain["status"] == ours["status"] == "passed"
     assert len(ours["rounds_us"]) == 2 and ours["time_us"] == pytest.approx(sum(ours["rounds_us"]) / 2)
     assert ours["gradient_error"] < 0.02 and ours["host_us"] > 0
@@ -148,7 +175,11 @@ FULL_DEPTHS = {"qwen3_moe": 48, "mixtral": 32}
 @pytest.mark.parametrize("name", steps.CASES)
 def test_the_models_have_their_published_sizes(name):
     model = steps.CASES[name]
-    network = build(model.with_layers(FULL_DEPTHS.get(name, model.layers)), CONTENDERS["bf16"], "meta")
+    network = build(
+        model.with_layers(FULL_DEPTHS.get(name, model.config["num_hidden_layers"])),
+        CONTENDERS["bf16"],
+        "meta",
+    )
     assert network.num_parameters() == pytest.approx(BILLIONS[name] * 1e9, rel=1e-3)
 
 
@@ -156,7 +187,7 @@ def test_the_models_have_their_published_sizes(name):
 def test_models_take_the_same_step(name):
     providers = "bf16", "frozen" if name == "lora" else "fuse8"
     plain, fused = (measure(StepTrial, steps.CASES[name], provider) for provider in providers)
-    assert plain["loss"] == pytest.approx(math.log(steps.CASES[name].tiny().vocabulary), rel=0.05)
+    assert plain["loss"] == pytest.approx(math.log(steps.CASES[name].tiny().config["vocab_size"]), rel=0.05)
     assert fused["loss"] == pytest.approx(plain["loss"], rel=0.005)
     assert 0 < abs(fused["gradient_norm"] / plain["gradient_norm"] - 1) < 0.1
 
@@ -189,7 +220,7 @@ def test_a_run_of_steps_outlives_a_failing_contender(tmp_path, monkeypatch, caps
     with pytest.raises(SystemExit) as exit_:
         main([*arguments, "--json", str(tmp_path / "run.json"), "--profile", "2", "--check"])
     assert str(exit_.value).count("is not measured") == 4
-    compiled, ours, block = Run.load(tmp_path / "run.json").cells
+    compiled, ours, block = Run.load(tmp_path / "run.json")
     assert block["status"] == "refused" and "fp3" in block["message"]
     assert (compiled["recompiles"], compiled["graph_breaks"]) == (0, 0)
     assert ours["time_us"] == sorted(ours["rounds_us"])[1] and ours["host_us"] > 0
