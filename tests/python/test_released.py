@@ -9,11 +9,12 @@ import functools
 import io
 import json
 import tarfile
+from importlib import metadata
 
 import pytest
 import torch
 import transformers
-from released import write_fused
+from released import write_frozen_and_experts, write_fused
 from released.write import (
     FAMILIES,
     FOLDER,
@@ -31,7 +32,6 @@ import fuse8.torch as f8
 
 # Another order of summation can flip the odd FP8 rounding. The GPU's less exact accumulation flips many.
 TOLERANCES = {"cpu": 0.01, "cuda": 0.2}
-API = json.loads((FOLDER / "api.json").read_text())
 FREE_DEFAULTS = {("convert", "recipe")}
 CASES = [(kind, recipe) for kind, (_, _, recipes) in LAYERS.items() for recipe in recipes]
 CASES += [(family, recipe) for family in FAMILIES for recipe in NAMES]
@@ -52,6 +52,10 @@ NEAREST = min(sorted(WRITTEN), key=lambda v: (abs(v[0] - INSTALLED[0]), abs(v[1]
 def files_of(path):
     with tarfile.open(path) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+LATEST = files_of(FOLDER / "frozen_and_experts.tar.xz")
+APIS = {"first": json.loads((FOLDER / "api.json").read_text()), "latest": json.loads(LATEST["api.json"])}
 
 
 def load(group, file, device="cpu", weights_only=True):
@@ -240,10 +244,10 @@ def assert_takes_released_calls(label, function, released):
         assert "default" in new or new["kind"].startswith("VAR_"), f"{label}: {name} is new and required"
 
 
-@pytest.mark.parametrize("name", API)
-def test_the_released_calls_are_still_taken(name):
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in APIS for name in APIS[release]])
+def test_the_released_calls_are_still_taken(release, name):
     assert name in f8.__all__
-    thing, released = getattr(f8, name), API[name]
+    thing, released = getattr(f8, name), APIS[release][name]
     assert_takes_released_calls(name, thing, released["parameters"])
     for method, its_parameters in released.get("methods", {}).items():
         assert_takes_released_calls(f"{name}.{method}", getattr(thing, method), its_parameters)
@@ -254,6 +258,13 @@ def test_the_released_calls_are_still_taken(name):
     if "fields" in released:
         fields = [field.name for field in dataclasses.fields(thing)]
         assert [field for field in fields if field in released["fields"]] == released["fields"]
+
+
+def assert_near(results, expected):
+    assert results.keys() == expected.keys()
+    for key, value in expected.items():
+        # A key's bias has a gradient of 0, but for rounding.
+        assert (results[key] - value).norm() < TOLERANCES["cpu"] * value.norm() + 1e-6, key
 
 
 def load_fused(family, logits, file):
@@ -270,11 +281,24 @@ def test_a_model_with_fused_blocks_and_loss_takes_the_released_step(pickled, fam
     fresh = write_fused.converted(family, logits)
     fresh.load_state_dict(load_fused(family, logits, "state"))
     model = load_fused(family, logits, "model") if pickled else fresh
-    results, expected = write_fused.gradients(model), load_fused(family, logits, "next")
-    assert results.keys() == expected.keys()
-    for key, value in expected.items():
-        # A key's bias has a gradient of 0, but for rounding.
-        assert (results[key] - value).norm() < TOLERANCES["cpu"] * value.norm() + 1e-6, key
+    assert_near(write_fused.gradients(model), load_fused(family, logits, "next"))
     tokens = write_fused.TOKENS
     assert (model(tokens, labels=tokens).logits is not None) == logits
     assert_same(f8.revert(model).state_dict(), load_fused(family, logits, "state"))
+
+
+@pytest.mark.parametrize("name", write_frozen_and_experts.CASES)
+@pytest.mark.parametrize("pickled", [True, False])
+def test_experts_and_frozen_weights_take_the_released_step(pickled, name):
+    def stored(file):
+        return torch.load(io.BytesIO(LATEST[f"{name}/{file}.pt"]), weights_only=file != "model")
+
+    written = json.loads(LATEST["versions.json"])
+    is_other = any(major_minor(metadata.version(p)) != major_minor(v) for p, v in written.items())
+    if name != "experts" and (is_other if pickled else name == "mixture" and INSTALLED < (5, 0)):
+        pytest.skip(f"the file is tied to {written}")
+    model = stored("model") if pickled else write_frozen_and_experts.CASES[name]()
+    if not pickled:
+        model.load_state_dict(stored("state"))
+    assert_same(model.state_dict(), stored("state"))
+    assert_near(write_frozen_and_experts.step(model), stored("next"))
