@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,17 +43,33 @@ def _with_tokens(plan: Plan, grads: Sequence[Any], kept: Sequence[Any]) -> Any:
     return grads[0] if plan.output_forms[0][0][0] == -1 else kept[-1]
 
 
-def _register(overload: str, *tags: torch.Tag) -> tuple[Any, Any]:
-    last = "Tensor[] keys, str plan) -> Tensor[]"
+def _forward_body(launch: bool, tensors: list[Tensor], keys: list[Tensor], text: str, packs: bool) -> Any:
+    plan, x = plan_from_text(text), tensors[0]
+    packs = packs and plan.packs
+    if launch:
+        return plan.forward(tensors, plan.states(tensors, keys, True), packs)
+    forms = plan.output_forms
+    if packs:
+        forms = [([-1, sum(plan.packed_widths)], forms[0][1]), *forms[1:-2]]
+    fixed, chunks = plan.saved_size(0), (math.prod(x.shape[:-1]) + 127) // 128
+    return _fakes(x, [*forms, ([fixed + (plan.saved_size(1) - fixed) * chunks], torch.uint8)])
 
-    @operator(f"chain{overload}(Tensor[] tensors, {last}", differentiable=True, tags=tags)
-    def forward(launch: bool, tensors: list[Tensor], keys: list[Tensor], text: str) -> list[Tensor]:
-        plan, x = plan_from_text(text), tensors[0]
-        if launch:
-            return plan.forward(tensors, plan.states(tensors, keys, True))
-        fixed, chunks = plan.saved_size(0), (math.prod(x.shape[:-1]) + 127) // 128
-        saved = [fixed + (plan.saved_size(1) - fixed) * chunks], torch.uint8
-        return _fakes(x, [*plan.output_forms, saved])
+
+class _Operators(NamedTuple):
+    forward: Any
+    # For `_Chain`. It packs as eager mode does, and spares a compiled graph an autograd kernel in Python.
+    bare: Any
+    backward: Any
+
+
+def _register(overload: str, bare_overload: str, *tags: torch.Tag) -> _Operators:
+    last = "Tensor[] keys, str plan) -> Tensor[]"
+    forward = operator(f"chain{overload}(Tensor[] tensors, {last}", differentiable=True, tags=tags)(
+        functools.partial(_forward_body, packs=False)
+    )
+    bare = operator(f"chain{bare_overload}(Tensor[] tensors, {last}", tags=tags)(
+        functools.partial(_forward_body, packs=True)
+    )
 
     @operator(f"chain_backward{overload}(Tensor[] grads, Tensor[] kept, Tensor saved, {last}", tags=tags)
     def backward(launch: bool, *arguments: Any) -> list[Tensor]:
@@ -74,12 +90,12 @@ def _register(overload: str, *tags: torch.Tag) -> tuple[Any, Any]:
         return _differentiate(ctx, grads[:-1]), [None] * len(ctx.keys), None
 
     torch.library.register_autograd(f"fuse8::chain{overload}", differentiate, setup_context=save)
-    return forward, backward
+    return _Operators(forward, bare, backward)
 
 
-_stateless = _register("")
+_stateless = _register("", ".bare")
 # Histories and reused weights are managed on the host, which the compiler's own CUDA graphs would skip.
-_stateful = _register(".stateful", torch.Tag.cudagraph_unsafe)
+_stateful = _register(".stateful", ".stateful_bare", torch.Tag.cudagraph_unsafe)
 
 
 @register_flop_formula(torch.ops.fuse8.chain)
@@ -123,8 +139,14 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor], is_eager: bool = False) ->
     return plan.spread(results, grads[0])  # type: ignore[no-any-return]
 
 
-def _forward(plan: Plan, tensors: Sequence[Tensor], keys: Sequence[Tensor]) -> list[Tensor]:
-    results = plan.forward(tensors, plan.states(tensors, keys, True), plan.packs)
+def _forward(
+    plan: Plan, tensors: Sequence[Tensor], keys: Sequence[Tensor], operators: _Operators | None = None
+) -> list[Tensor]:
+    results: list[Tensor]
+    if operators is None:
+        results = plan.forward(tensors, plan.states(tensors, keys, True), plan.packs)
+    else:
+        results = operators.bare(tensors, keys, plan.text)
     if not plan.packs:
         return results
     # To autograd these are no views, so each may be changed in place.
@@ -139,13 +161,13 @@ class _Chain(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Plan, list[Tensor], Any, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
         plan, keys, operators, hands_on = call
         x, ctx.is_eager = tensors[0], operators is None
-        results = _forward(plan, tensors, keys) if ctx.is_eager else operators[0](tensors, keys, plan.text)
+        results = _forward(plan, tensors, keys, operators)
         if ctx.is_eager and plan.trained_linears:
             ctx.lane = in_place.current_lane(x)
         if plan.overwrites_logits:
             # An alias, so that the storage's owners tell whether the caller still has the logits.
             tensors, ctx.may_donate = (x.detach(), *tensors[1:]), in_place.may_donate()
-        _save(ctx, plan, tensors, keys, results, (operators or _stateful)[1])
+        _save(ctx, plan, tensors, keys, results, (operators or _stateful).backward)
         return (*results[:-1], x) if hands_on else tuple(results[:-1])
 
     @staticmethod
@@ -199,16 +221,19 @@ def _inputs(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def call(
-    chain: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool = False
+    chain: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool | None = None
 ) -> Sequence[Tensor]:
-    """With `hands_on`, the input is a last output, whose gradient the chain adds to its own."""
+    """With `hands_on`, the input is a last output, whose gradient the chain adds to its own.
+
+    It is None outside a rewritten graph, where a tracer must record an operator that has a derivative.
+    """
     arguments = *chain, _inputs(tensors), torch.is_grad_enabled()
     if torch.compiler.is_compiling() or not are_plain(tensors):
         operators = _stateful if (keys or caches) and not _is_exporting() else _stateless
         text = to_text(*_constant(arguments))
-        if hands_on:
-            return _apply((plan_from_text(text), keys, operators, True), *tensors)  # type: ignore[no-any-return]
-        return operators[0](tensors, keys, text)[:-1]  # type: ignore[no-any-return]
+        if hands_on is not None:
+            return _apply((plan_from_text(text), keys, operators, hands_on), *tensors)  # type: ignore[no-any-return]
+        return operators.forward(tensors, keys, text)[:-1]  # type: ignore[no-any-return]
     plan = _plan(*arguments)
     if torch._C._are_functorch_transforms_active():
         return _Chain.apply((plan, keys, None, hands_on), *tensors)  # type: ignore[no-untyped-call,no-any-return]
