@@ -84,7 +84,20 @@ nlohmann::ordered_json to_json(const Result& r, Formats formats) {
       {"case", r.test->name},   {"group", r.test->group},
       {"rows", r.shape.rows},   {"cols", r.shape.cols},
       {"provider", r.provider}, {"status", kStatus.at(static_cast<std::size_t>(r.status))},
-      {"bytes", r.bytes}};
+      {"bytes", r.bytes},       {"shapes", r.shape_class()}};
+  // For the peers in bench/, which compute the same.
+  if (const Case& c = *r.test; c.group == "core" && !r.swept) {
+    constexpr std::array kOps{"norm_forward", "norm_backward",   "transpose", "cast",      "cast_many",
+                              "activated",    "activation_grad", "gated",     "gated_grad"};
+    cell["operation"] = {{"op", kOps.at(static_cast<std::size_t>(c.op))},
+                         {"rms", c.norm == Norm::Rms},
+                         {"silu", c.f == Activation::Silu},
+                         {"block", c.has_block_scales()},
+                         {"fp8", c.fp8},
+                         {"columnwise", c.columnwise},
+                         {"dbias", c.dbias},
+                         {"add", c.add}};
+  }
   if (r.swept) cell["swept"] = true;
   if (!r.setting.empty()) cell["setting"] = r.setting;
   if (!r.message.empty()) cell["message"] = r.message;
