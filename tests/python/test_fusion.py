@@ -1,6 +1,7 @@
 """Blocks of any family are fused by what they compute, and nothing else is."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch_families import FAMILIES, HandBlock, build, gradients, loss_of
 from torch_support import chains, compiled, error, name_of, usable
 
 import fuse8.torch as f8
+from fuse8.torch._chain.plan import Plan
 
 
 def in_fp8(model):
@@ -93,6 +95,21 @@ def test_torch_compile_gets_the_same_chains(family, dynamic, device):
     options = {} if family == "nanoGPT" else {"use_cache": False}
     assert worst(gradients(family, model, fast, **options), gradients(family, model, **options)) < 0.2
     assert_fused(family, chains(lambda: loss_of(family, model, fast, **options)))
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPTNeoX"])
+def test_compiled_blocks_rotate_q_and_k_where_the_gemm_left_them(family, device):
+    model = f8.convert(build(family, device), usable("speculative", device))
+    fast, packed, forward = compiled(model, device), [], Plan.forward
+    loss_of(family, model, fast, use_cache=False)
+
+    def logged(plan, tensors, states, packs):
+        packed.append(packs)
+        return forward(plan, tensors, states, packs)
+
+    with mock.patch.object(Plan, "forward", logged):
+        loss_of(family, model, fast, use_cache=False)
+    assert sum(packed) == 2
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "GPT2", "Olmo2"])
