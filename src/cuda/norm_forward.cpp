@@ -34,19 +34,6 @@ ConstView normalized_input(const NormForward& args) {
   return args.sum.present() ? ConstView(args.sum) : args.x;
 }
 
-// As in NormRowsParams.
-bool is_usual(const NormForward& args, const NormOptions& options, const ConstView& addend) {
-  const View& z = args.z.rowwise;
-  const bool has_amax = args.z.amax != nullptr;
-  const bool has_usual_weights = args.gamma.dtype == args.x.dtype &&
-                                 args.beta.present() == args.mu.present() &&
-                                 (options.gamma_mode == GammaMode::Plain ||
-                                  (options.gamma_mode == GammaMode::ZeroCentered && !args.mu.present()));
-  const bool is_like_x = z.present() && z.dtype == args.x.dtype && !has_amax;
-  if (addend.present()) return has_usual_weights && is_like_x && !args.mu.present();
-  return has_usual_weights && (is_like_x || (z.present() ? z.dtype == DType::E4M3 : has_amax));
-}
-
 void launch_rows(const policy::Forward& choice, const NormForward& args, const NormOptions& options,
                  const Context& context, const ConstView& addend = {}) {
   const Queue queue(args.x.device, context);
@@ -60,7 +47,7 @@ void launch_rows(const policy::Forward& choice, const NormForward& args, const N
                 .target = to_target(args.z, {args.x.rows, args.x.cols}),
                 .start = queue.start(choice.launch),
                 .addend = to_in(addend),
-                .is_usual = is_usual(args, options, addend)});
+                .is_usual = choice.is_usual});
 }
 
 void launch_tiles(const policy::Forward& choice, const NormForward& args, const NormOptions& options,
@@ -101,7 +88,8 @@ void launch_tiles(const policy::Forward& choice, const NormForward& args, const 
 void CudaEngine::norm(const NormForward& args, const NormOptions& options, const Context& context) const {
   // For the scale_inv and the padding.
   if (args.x.rows == 0) return quantize(Values{args.x}, args.z, {}, context, {});
-  const policy::Forward choice = policy::norm_forward(card(args.x.device), args, context.sm_budget);
+  const policy::Forward choice =
+      policy::norm_forward(card(args.x.device), args, options.gamma_mode, context.sm_budget);
   switch (choice.kernel) {
     case NormKernel::FewRows:
     case NormKernel::Rows:
@@ -122,7 +110,8 @@ void CudaEngine::norm(const NormForward& args, const NormOptions& options, const
 bool CudaEngine::norm_and_add(const NormForward& args, const ConstView& addend, const NormOptions& options,
                               const Context& context) const {
   if (args.x.rows == 0 || addend.dtype != args.x.dtype) return false;
-  const policy::Forward choice = policy::norm_forward(card(args.x.device), args, context.sm_budget, addend);
+  const policy::Forward choice =
+      policy::norm_forward(card(args.x.device), args, options.gamma_mode, context.sm_budget, addend);
   const bool can = choice.kernel == NormKernel::Rows && choice.variant.aligned;
   if (can) launch_rows(choice, args, options, context, addend);
   return can;

@@ -30,7 +30,7 @@ constexpr NamedCard kCards[] = {{"sm_80_A100", {80, 108, 163 * 1024, 2039}},
                                 {"sm_120_RTX_PRO_6000", {120, 188, 99 * 1024, 1792}}};
 
 constexpr DType kInputs[] = {DType::BF16, DType::F32};
-constexpr Index kRowCounts[] = {1, 200, 8200, Index{1} << 20};
+constexpr Index kRowCounts[] = {1, 200, 1100, 8200, Index{1} << 20};
 
 // Every whole number of vectors up to the widest rows that any kernel holds, odd widths, and some far wider.
 std::vector<Index> widths(Index step = 8) {
@@ -112,18 +112,19 @@ INSTANTIATE_TEST_SUITE_P(Cards, Policy, ::testing::ValuesIn(kCards),
                          [](const auto& param) { return std::string(param.param.name); });
 
 void check_forward(const Card& card, NormForward args, int sm_budget) {
-  policy::Forward choice = policy::norm_forward(card, args, sm_budget);
+  policy::Forward choice = policy::norm_forward(card, args, GammaMode::Plain, sm_budget);
   if (choice.kernel == NormKernel::TwoPasses) {
     args.z = {};
-    choice = policy::norm_forward(card, args, sm_budget);
+    choice = policy::norm_forward(card, args, GammaMode::Plain, sm_budget);
   }
   ASSERT_NE(choice.kernel, NormKernel::TwoPasses);
   ASSERT_TRUE(fits(card, choice.launch));
   const RowGeometry& geometry = choice.geometry;
   ASSERT_GE(Index{geometry.segment_cols()} * geometry.segments.value, args.x.cols);
   ASSERT_LE(geometry.vectors, kMostVectors);
+  // A graph of launches opts in to more only for the arguments that it was built with.
+  ASSERT_TRUE(choice.kernel != NormKernel::Rows || choice.launch.shared_bytes + 2048 <= 48 * 1024);
   if (choice.kernel != NormKernel::Lookahead) return;
-  ASSERT_EQ(choice.streams, args.sum.present()) << "the lookahead kernel has this cache policy compiled in";
   const int slots = choice.lookahead.slots;
   ASSERT_TRUE(slots > 0 && slots <= kMostSlots && slots * geometry.lanes % 32 == 0) << slots;
   ASSERT_GE(choice.lookahead.lead, choice.grid.across.value) << "a tile would wait for a later ticket";
@@ -150,6 +151,7 @@ TEST_P(Policy, NormBackwardFits) {
       ASSERT_LE(launch.blocks, max_backward_shares(rows, 0)) << "the workspace has a row for each";
       ASSERT_TRUE(launch.threads <= 32 || launch.thread_rows <= 15) << "each team needs a named barrier";
       ASSERT_TRUE(!choice.staging || Index{launch.threads} * choice.held * kVec >= cols);
+      ASSERT_TRUE(choice.staging != wide_staging(dtype) || choice.held == choice.staging->vectors);
       ASSERT_TRUE(fits(card(), policy::reduction(card(), {launch.blocks, cols}, 2).launch));
     }
   });
@@ -231,9 +233,11 @@ TEST_P(Policy, RotaryFits) {
 // These fix the order of a row's sums.
 TEST_P(Policy, ARowIsSplitByItsWidthAndDtypeAlone) {
   for_each_matrix(248, [](DType dtype, Index rows, Index cols) {
-    const RowGeometry usual = policy::norm_forward(kH100, forward(dtype, 1, cols, {}), 0).geometry;
+    const RowGeometry usual =
+        policy::norm_forward(kH100, forward(dtype, 1, cols, {}), GammaMode::Plain, 0).geometry;
     for (const Output& z : outputs(rows, cols)) {
-      const RowGeometry own = policy::norm_forward(card(), forward(dtype, rows, cols, z, true), 8).geometry;
+      const RowGeometry own =
+          policy::norm_forward(card(), forward(dtype, rows, cols, z, true), GammaMode::Plain, 8).geometry;
       ASSERT_TRUE(own.lanes == usual.lanes && own.vectors == usual.vectors &&
                   own.segments.value == usual.segments.value);
     }
@@ -245,7 +249,8 @@ TEST_P(Policy, ARowIsSplitByItsWidthAndDtypeAlone) {
 
 TEST(RowGeometry, LeavesUnderAQuarterOfItsRoomEmpty) {
   for (Index cols = 136; cols <= 32768; cols += 8) {
-    const RowGeometry geometry = policy::norm_forward(kH100, forward(DType::BF16, 1, cols, {}), 0).geometry;
+    const RowGeometry geometry =
+        policy::norm_forward(kH100, forward(DType::BF16, 1, cols, {}), GammaMode::Plain, 0).geometry;
     ASSERT_GT(4 * cols, Index{3} * geometry.segment_cols() * geometry.segments.value) << cols;
   }
 }

@@ -140,10 +140,10 @@ class Publisher {
       const auto fetch_from = [&](const In& matrix, char* slot, CachePolicy policy) {
         run.fetch(slot, in_.dtype, start(part, matrix), count, matrix.end, policy);
       };
-      // The tiles read x again, unless they read the sum.
-      if (!has_residual()) return fetch_from(in_.x, part.slot, cache_policy(true));
-      fetch_from(in_.x, part.slot, streaming());
-      fetch_from(in_.residual, part.residual_slot, streaming());
+      // A policy that is no constant costs three instructions for each copy.
+      in_.streams ? fetch_from(in_.x, part.slot, streaming())
+                  : fetch_from(in_.x, part.slot, cache_policy(true));
+      if (has_residual()) fetch_from(in_.residual, part.residual_slot, streaming());
     });
     commit_copies();
   }

@@ -35,8 +35,11 @@ class StagedRows {
   __device__ __forceinline__ StagedRows(const NormBackwardParams& params, const Team<kLanes, kTeams>& team)
       : params_(params), team_(team) {}
 
-  // Whole warps split a row evenly, and so may each take fewer vectors than there is room for.
-  __device__ __forceinline__ int held() const { return kLanes == 32 ? params_.held : kVectors; }
+  // Whole warps split a row evenly, and so may each take fewer vectors than there is room for. A wide row has
+  // too many warps for that.
+  __device__ __forceinline__ int held() const {
+    return kLanes == 32 && kTeams != Teams::One ? params_.held : kVectors;
+  }
   __device__ __forceinline__ bool holds(int v) const { return v == 0 || v < held(); }
 
   __device__ __forceinline__ bool has_add() const { return params_.add.data != nullptr; }

@@ -42,7 +42,9 @@ int staged_teams(const Card& card, const NormBackward& args, const Team& team) {
   const bool is_sparse = size < 32 ? args.x.cols <= three_quarters : args.x.cols < three_quarters;
   const bool needs_more = !args.add.present() && (is_sparse || card.has_fast_memory());
   const int threads = std::max(card.tuned(Knob::BackwardThreads, needs_more ? 512 : 384), 32);
-  return usable_teams(std::clamp((threads + size / 2) / size, 1, kStagedThreads / size), size);
+  // RMSNorm gains 0.03 by rounding up, where LayerNorm can lose as much.
+  const int teams = (threads + (args.mu.present() ? size / 2 : size - 1)) / size;
+  return usable_teams(std::clamp(teams, 1, kStagedThreads / size), size);
 }
 
 std::optional<Launch> staged(const Card& card, const NormBackward& args, Variant variant, const Team& team) {
@@ -87,10 +89,12 @@ std::int64_t blocks_for(const Card& card, std::int64_t batches, std::int64_t mos
 }
 
 // Marking the inputs to leave L2 first costs narrow rows up to 0.09, but gains wide ones up to 0.09, whose
-// partial sums then stay there. With `add`, RMSNorm loses at nearly every width.
+// partial sums then stay there. RMSNorm has half the sums, which outlast fewer rows without that. With `add`,
+// it loses at nearly every width.
 bool streams(const Card& card, const NormBackward& args) {
+  const int wide_kb = args.mu.present() || args.x.rows > 6144 ? 12 : 16;
   const bool gains = args.add.present() ? args.mu.present() && args.x.cols > 8192
-                                        : args.x.cols * size_of(args.x.dtype) > 12 * 1024;
+                                        : args.x.cols * size_of(args.x.dtype) > wide_kb * 1024;
   return card.tuned(Knob::BackwardStreams, gains);
 }
 

@@ -28,7 +28,7 @@ bool can_merge(const RowGeometry& geometry) {
   return std::cmp_less_equal(geometry.segments.value, most_segments(geometry.vectors));
 }
 
-RowGeometry geometry_of(const Card& card, std::int64_t cols) {
+RowGeometry geometry_of(const Card& card, std::int64_t cols, DType dtype) {
   if (cols <= kTile) return {cols <= 8 * kVec ? 8 : 16, 1, Divisor(1)};
   if (const int most = card.tuned(Knob::TwoSegments, -1); most >= 0)
     return split(cols, most > 0 ? kMostVectors : kFewestVectors);
@@ -38,7 +38,12 @@ RowGeometry geometry_of(const Card& card, std::int64_t cols) {
     return other;
   for (int vectors = kMostVectors - 1; vectors >= kFewestVectors; --vectors) {
     const RowGeometry other = split(cols, vectors);
-    if (can_merge(other) && cost_of(other) <= cost_of(best)) best = other;
+    // F32, and a width that is never aligned, take twice the registers and lose up to 0.15 with the most.
+    const bool is_too_heavy = (dtype == DType::F32 || cols % kVec != 0) && best.vectors == kMostVectors;
+    // More warps with the same room gain a short grid up to 0.1, unless they fit an SM badly.
+    const bool fits_well = other.segments.value < 10 || other.segments.value % 4 == 0;
+    const bool is_as_full = fits_well && other.threads() * vectors <= best.threads() * best.vectors;
+    if (can_merge(other) && (is_too_heavy || is_as_full || cost_of(other) <= cost_of(best))) best = other;
   }
   return best;
 }
@@ -55,19 +60,41 @@ int registers_of(const Forward& choice) {
 // The threads that an SM has registers for. Each quarter of it has 16K, for whole warps.
 int resident_threads(const Forward& choice) { return 16384 / 32 / registers_of(choice) * 128; }
 
+// The calls for which the row kernel has code with no branches.
+bool is_usual(const NormForward& args, GammaMode gamma_mode, const ConstView& addend) {
+  const View& z = args.z.rowwise;
+  const bool has_amax = args.z.amax != nullptr;
+  const bool has_usual_weights =
+      args.gamma.dtype == args.x.dtype && args.beta.present() == args.mu.present() &&
+      (gamma_mode == GammaMode::Plain || (gamma_mode == GammaMode::ZeroCentered && !args.mu.present()));
+  const bool is_like_x = z.present() && z.dtype == args.x.dtype && !has_amax;
+  if (addend.present()) return has_usual_weights && is_like_x && !args.mu.present();
+  return has_usual_weights && (is_like_x || (z.present() ? z.dtype == DType::E4M3 : has_amax));
+}
+
 Forward rows(const Card& card, const NormForward& args, Forward choice) {
   const int lanes = choice.geometry.threads();
-  const auto usual =
-      static_cast<int>(std::bit_floor(std::clamp(card.tuned(Knob::RowBlock, 128U), 32U, 512U)));
-  const int thread_rows = std::max(usual / lanes, 1);
+  const std::int64_t wave = std::int64_t{resident_threads(choice)} * card.sm_count;
+  // The blocks of one nearly full wave all queue for the amax at once, so half as many gain 0.03.
+  const bool queues =
+      args.z.amax != nullptr && args.x.rows * lanes <= wave && 5 * args.x.rows * lanes > 4 * wave;
+  const unsigned threads = std::clamp(card.tuned(Knob::RowBlock, queues ? 256U : 128U), 32U, 512U);
+  const int thread_rows = std::max(static_cast<int>(std::bit_floor(threads)) / lanes, 1);
   const int block_rows = thread_rows * rows_held(choice.hold);
   const std::int64_t blocks = numerics::ceil_div(args.x.rows, block_rows);
-  const int per_sm = resident_threads(choice) / (lanes * thread_rows);
+  int per_sm = resident_threads(choice) / (lanes * thread_rows);
+  int shared_bytes = shift_bytes(lanes * thread_rows, choice.variant.aligned);
+  // A part of a wave would crowd onto the SMs that the last kernel leaves first, and lose up to 0.1. So its
+  // blocks ask for more shared memory than they need, though never for so much that the kernel must opt in.
+  if (const std::int64_t share = numerics::ceil_div(blocks, card.sm_count) + 1; share > 3 && share < per_sm) {
+    per_sm = static_cast<int>(share);
+    shared_bytes = std::max(shared_bytes, card.shared_limit() / (per_sm + 1));
+  }
   choice.kernel = NormKernel::Rows;
   choice.launch = {
       blocks,
       lanes,
-      shift_bytes(lanes * thread_rows, choice.variant.aligned),
+      shared_bytes,
       thread_rows,
       {registers_of(choice)},
       prefetch(card, blocks, per_sm, block_rows * row_bytes(args) * input_count(args), row_reach(card))};
@@ -158,10 +185,11 @@ Forward lookahead(const Card& card, const NormForward& args, Forward choice) {
 
 }  // namespace
 
-Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, const ConstView& addend) {
+Forward norm_forward(const Card& card, const NormForward& args, GammaMode gamma_mode, int sm_budget,
+                     const ConstView& addend) {
   const bool is_aligned =
       all_aligned(args.x, args.gamma, args.beta, args.residual, args.sum, addend) && aligned(args.z);
-  const RowGeometry geometry = geometry_of(card, args.x.cols);
+  const RowGeometry geometry = geometry_of(card, args.x.cols, args.x.dtype);
   // After a residual add only the sum can be wanted again, and that only by a second pass.
   const Forward choice{.kernel = NormKernel::TwoPasses,
                        .variant = {args.x.dtype, is_aligned, sink_of(args.z)},
@@ -170,7 +198,8 @@ Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, c
                                : geometry.lanes < 32 ? RowHold::ShortRow
                                                      : RowHold::Segment,
                        .streams = args.sum.present(),
-                       .streams_sum = has_data(args.z)};
+                       .streams_sum = has_data(args.z),
+                       .is_usual = is_usual(args, gamma_mode, addend)};
 
   // The row kernel has no loop over rows, which would cost it a fifth of its speed, so its grid cannot be
   // capped.

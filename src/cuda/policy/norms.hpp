@@ -29,6 +29,7 @@ struct Forward {
   RowHold hold;
   bool streams;  // As in StatsParams.
   bool streams_sum;
+  bool is_usual;  // As in NormRowsParams.
   Launch launch{};
   TileGrid grid{};
   bool tiles_stream = false;  // As in SourceParams.
@@ -36,7 +37,8 @@ struct Forward {
 };
 
 // Only the row kernel can take an `addend`, and only if `variant.aligned`.
-Forward norm_forward(const Card& card, const NormForward& args, int sm_budget, const ConstView& addend = {});
+Forward norm_forward(const Card& card, const NormForward& args, GammaMode gamma_mode, int sm_budget,
+                     const ConstView& addend = {});
 
 struct Backward {
   Variant variant;

@@ -41,11 +41,11 @@ Inputs inputs_of(const RotaryGrad& s) {
 
 // One input gains 0.01 to 0.08, and a block scaling of several, with two blocks on an SM, 0.01 to 0.04. The
 // rest, F32 among them, have enough in flight or no instructions to spare, and would lose up to 0.2.
-// With several inputs, half as many early blocks gain a short grid 0.03.
-Reach tile_reach(Variant variant, int matrices) {
+// In a short grid, a block scaling gains 0.03 with fewer early blocks, and a gradient's sums with more.
+Reach tile_reach(Variant variant, int matrices, bool has_sums) {
   if (!variant.aligned || size_of(variant.dtype) == 4) return {};
-  if (matrices == 1) return {3072, 60};
-  return variant.sink == SinkKind::Block ? Reach{2560, 0, 25} : Reach{};
+  if (variant.sink == SinkKind::Block) return matrices == 1 ? Reach{3072, 60, 25} : Reach{2560, 0, 25};
+  return matrices == 1 ? Reach{3072, 60} : Reach{0, 0, has_sums ? 75 : 50};
 }
 
 }  // namespace
@@ -100,7 +100,7 @@ Tiles tiles(const Card& card, const Source& source, const Output& out, bool has_
   Launch launch = tile_launch(tile_count(grid), out, is_aligned, both_halves ? 2 : 1);
   launch.prefetch = prefetch(card, launch.blocks, both_halves ? 2 : 3,
                              std::int64_t{inputs.matrices} * tile_bytes(size_of(input.dtype)),
-                             tile_reach(variant, inputs.matrices));
+                             tile_reach(variant, inputs.matrices, has_sums));
   return {variant, matrix, grid, streams, launch};
 }
 
