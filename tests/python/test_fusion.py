@@ -97,7 +97,7 @@ def test_torch_compile_gets_the_same_chains(family, dynamic, device):
     assert_fused(family, chains(lambda: loss_of(family, model, fast, **options)))
 
 
-@pytest.mark.parametrize("family", ["Llama", "GPTNeoX"])
+@pytest.mark.parametrize("family", ["Llama", "Phi3"])
 def test_compiled_blocks_rotate_q_and_k_where_the_gemm_left_them(family, device):
     model = f8.convert(build(family, device), usable("speculative", device))
     fast, packed, forward = compiled(model, device), [], Plan.forward
