@@ -1,6 +1,7 @@
 """Blocks of any family are fused by what they compute, and nothing else is."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch_reference as ref
 from torch import nn
 from torch.nn import functional
+from torch.utils import checkpoint
 from torch_families import FAMILIES, HandBlock, build, gradients, loss_of
 from torch_support import chains, compiled, error, name_of, usable
 
@@ -110,6 +112,34 @@ def test_compiled_blocks_rotate_q_and_k_where_the_gemm_left_them(family, device)
     with mock.patch.object(Plan, "forward", logged):
         loss_of(family, model, fast, use_cache=False)
     assert sum(packed) == 2
+
+
+class ScalesKeptQ(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = nn.LayerNorm(64), nn.Linear(64, 192)
+        self.register_buffer("angles", torch.randn(1, 8).repeat(1, 2))
+
+    def attend(self, x, cos, sin):
+        q, k, v = (t.view(1, 1, 4, 16).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1))
+        q, k = (t * cos + torch.cat((-t[..., 8:], t[..., :8]), -1) * sin for t in (q, k))
+        return q.mul_(0.5) @ k.mT @ v
+
+    def forward(self, x):
+        keep = functools.partial(checkpoint.create_selective_checkpoint_contexts, keep_chains)
+        tables = self.angles.cos(), self.angles.sin()
+        return checkpoint.checkpoint(self.attend, x, *tables, use_reentrant=False, context_fn=keep)
+
+
+def keep_chains(_, op, *args, **kwargs):
+    return op.overloadpacket is torch.ops.fuse8.chain
+
+
+def test_a_selective_checkpoint_notices_a_write_to_the_q_that_it_kept():
+    block, x = f8.convert(ScalesKeptQ()), torch.randn(1, 1, 64, requires_grad=True)
+    assert chains(lambda: block(x)) == ["norm linear rotate"]
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        block(x).sum().backward()
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "GPT2", "Olmo2"])

@@ -1,8 +1,5 @@
 """Each registered operator passes opcheck, on the arguments that the public API really gives it."""
 
-import functools
-from unittest import mock
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,7 +7,6 @@ from torch.utils._pytree import tree_map_only
 from torch_support import assert_same, compiled, fill_allocations, raw
 
 import fuse8.torch as f8
-from fuse8.torch._chain import autograd
 
 
 class Recorder(TorchDispatchMode):
@@ -38,11 +34,6 @@ def experts_both_ways(recipe, x):
     f8.Experts(3, 24, 8, recipe=recipe).to(x.device)(x.requires_grad_(), indices, x[:, :2]).sum().backward()
 
 
-def as_in_a_block(use):
-    with mock.patch.object(autograd, "call", functools.partial(autograd.call, hands_on=False)):
-        use()
-
-
 USES = {
     "current": lambda x: f8.dequantize(f8.quantize(x, f8.Cast(columnwise=True))),
     "delayed": lambda x: f8.quantize_dbias(x, f8.Cast("delayed", scale=x.new_ones(1))),
@@ -62,15 +53,15 @@ USES = {
     "delayed_mlp": lambda x: layer_both_ways(
         f8.LayerNormMLP(24, 10, "gelu", f8.DelayedScaling(emulate=True)), x
     ),
-    "block_mlp": lambda x: as_in_a_block(lambda: USES["mlp"](x)),
-    "delayed_block_mlp": lambda x: as_in_a_block(lambda: USES["delayed_mlp"](x)),
 }
 
 
 def calls_of(use, device):
     with Recorder() as recorder:
         use(torch.randn(6, 24, device=device))
-    return recorder.calls
+    chain = torch.ops.fuse8.chain
+    bare = {chain.default: chain.bare, chain.stateful: chain.stateful_bare}  # Only a compiler calls these.
+    return recorder.calls + [(bare[op], arguments) for op, arguments in recorder.calls if op in bare]
 
 
 @pytest.mark.parametrize("use", USES)

@@ -57,7 +57,7 @@ def _forward_body(launch: bool, tensors: list[Tensor], keys: list[Tensor], text:
 
 class _Operators(NamedTuple):
     forward: Any
-    # For `_Chain`. It packs as eager mode does, and spares a compiled graph an autograd kernel in Python.
+    # For `_Chain` under a compiler. It packs as eager mode does, and spares a compiled graph an autograd kernel in Python.
     bare: Any
     backward: Any
 
@@ -145,6 +145,9 @@ def _forward(
     results: list[Tensor]
     if operators is None:
         results = plan.forward(tensors, plan.states(tensors, keys, True), plan.packs)
+    elif type(tensors[0]) in _PLAIN_TYPES:
+        # A selective checkpoint that kept the packed tensor would not notice a write to one of its parts.
+        return operators.forward(tensors, keys, plan.text)  # type: ignore[no-any-return]
     else:
         results = operators.bare(tensors, keys, plan.text)
     if not plan.packs:
