@@ -57,7 +57,7 @@ def _forward_body(launch: bool, tensors: list[Tensor], keys: list[Tensor], text:
 
 class _Operators(NamedTuple):
     forward: Any
-    # For `_Chain` under a compiler. It packs as eager mode does, and spares a compiled graph an autograd kernel in Python.
+    # For `_Chain` under a compiler. It packs as eager mode does, and has no autograd kernel to run.
     bare: Any
     backward: Any
 
