@@ -97,10 +97,9 @@ class Tape {
     }
     if (step.transposed) weight = transposed(weight);
     // Adapters need the input and the gradient in memory, and those are what is cast.
-    const auto in_memory = [=, this](const Dense& x) {
-      return step.adapters.empty() ? x : rounded(options_.dtype, x);
-    };
-    const Dense x = in_memory(x_);
+    const bool has_a = std::ranges::any_of(
+        step.adapters, [](const step::Adapter& one) { return one.rank > 0 && !one.projected; });
+    const Dense x = has_a ? rounded(options_.dtype, x_) : x_;
     x_ = gemm(x, recipe.input, weight, recipe.weight);
     const std::function<Dense(const Dense&)> through_adapters = adapt(step, x);
     if (step.bias) {
@@ -109,7 +108,7 @@ class Tape {
     }
     x_ = rounded(options_.dtype, times(step.scale, x_));
     backward_.emplace_back([=, this](const Dense& exact) {
-      const Dense dy = in_memory(exact);
+      const Dense dy = step.adapters.empty() ? exact : rounded(options_.dtype, exact);
       const Dense dweight =
           times(step.scale, gemm(transposed(dy), recipe.gradient, transposed(x), recipe.input));
       unstack(step.transposed ? transposed(dweight) : dweight, first, count);
@@ -162,11 +161,11 @@ class Tape {
     const std::size_t indices = next_++, weights = next_++;
     const Routes routes(inputs_[indices], inputs_[weights], step.mixture.experts);
     x_ = stored(x_);
-    into_experts(step.mixture, routes);
+    into_experts(step.mixture, step.stored, routes);
     const Dense hidden = x_;
     x_ = gated(step.f, step.gate, hidden);
     backward_.emplace_back([=](const Dense& dy) { return gated_grad(step.f, step.gate, hidden, dy); });
-    out_of_experts(step.mixture, routes, weights);
+    out_of_experts(step.mixture, step.stored, routes, weights);
   }
 
   void operator()(const step::ExpertLinear& step) {
@@ -176,9 +175,9 @@ class Tape {
     if (step.combines) {
       x_ = routes.gather(x_, true);
       backward_.emplace_back([=](const Dense& dy) { return routes.combine(dy, true); });
-      out_of_experts(step.mixture, routes, weights);
+      out_of_experts(step.mixture, step.stored, routes, weights);
     } else {
-      into_experts(step.mixture, routes);
+      into_experts(step.mixture, step.stored, routes);
       x_ = routes.combine(x_, true);
       backward_.emplace_back(
           [=, this](const Dense& dy) { return routes.gather(rounded(options_.dtype, dy), true); });
@@ -207,7 +206,9 @@ class Tape {
       if (step.adapters[k].rank == 0) continue;
       const std::size_t a = next_++, b = next_++;
       const double scale = step.adapters[k].scale;
-      const Dense hidden = gemm(x, inputs_[a]), term = times(scale, gemm(hidden, inputs_[b]));
+      const bool projected = step.adapters[k].projected;
+      const Dense hidden = projected ? inputs_[a] : gemm(x, inputs_[a]);
+      const Dense term = times(scale, gemm(hidden, inputs_[b]));
       for (Index i = 0; i < term.rows; ++i) {
         for (Index j = 0; j < term.cols; ++j) x_.at(i, first + j) += term.at(i, j);
       }
@@ -215,18 +216,30 @@ class Tape {
         const Dense own =
             tabulate(x.rows, term.cols, [&](Index i, Index j) { return scale * dy.at(i, first + j); });
         const Dense dhidden = gemm(own, transposed(inputs_[b]));
-        grad(a) = times(step.scale, gemm(transposed(dhidden), transposed(x)));
+        grad(a) = times(step.scale, projected ? dhidden : gemm(transposed(dhidden), transposed(x)));
         grad(b) = times(step.scale, gemm(transposed(own), transposed(hidden)));
-        return plus(earlier(dy), gemm(dhidden, transposed(inputs_[a])));
+        return projected ? earlier(dy) : plus(earlier(dy), gemm(dhidden, transposed(inputs_[a])));
       };
     }
     return earlier;
   }
 
+  // The values of a layer's weights. If they are stored, the next input has their scales.
+  Dense stack_at(std::size_t weight, int experts, bool is_stored) {
+    const Dense& codes = inputs_[weight];
+    if (!is_stored) return codes;
+    const Dense& scales = inputs_[next_++];
+    const Index rows = codes.rows / experts, row_blocks = scales.rows / experts;
+    return tabulate(codes.rows, codes.cols, [&](Index i, Index j) {
+      return codes.at(i, j) * scales.at(i / rows * row_blocks + i % rows / 128, j / 128);
+    });
+  }
+
   // From tokens to a padded matrix.
-  void into_experts(const step::Mixture& mixture, const Routes& routes) {
+  void into_experts(const step::Mixture& mixture, bool is_stored, const Routes& routes) {
     const std::size_t weight = next_++, bias = mixture.bias ? next_++ : 0;
-    const ExpertLayer layer{routes, options_.recipe, inputs_[weight], mixture.transposed};
+    const ExpertLayer layer{routes, options_.recipe, stack_at(weight, mixture.experts, is_stored),
+                            mixture.transposed};
     const Dense x = routes.gather(x_);
     x_ = layer.forward(x);
     x_ = rounded(DType::BF16,
@@ -239,9 +252,11 @@ class Tape {
   }
 
   // And back, with the router's weights.
-  void out_of_experts(const step::Mixture& mixture, const Routes& routes, std::size_t weights) {
+  void out_of_experts(const step::Mixture& mixture, bool is_stored, const Routes& routes,
+                      std::size_t weights) {
     const std::size_t weight = next_++, bias = mixture.bias ? next_++ : 0;
-    const ExpertLayer layer{routes, options_.recipe, inputs_[weight], mixture.transposed};
+    const ExpertLayer layer{routes, options_.recipe, stack_at(weight, mixture.experts, is_stored),
+                            mixture.transposed};
     const Dense x = x_, y = rounded(DType::BF16, layer.forward(routes.weighted(x)));
     const Dense biases = mixture.bias ? routes.spread(inputs_[bias]) : Dense{y.rows, y.cols};
     x_ = routes.combine(plus(y, routes.weighted(biases)));

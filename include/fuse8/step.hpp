@@ -28,6 +28,8 @@ struct Norm {
 struct Adapter {
   std::int64_t rank = 0;  ///< 0 for a weight that has none.
   float scale = 1.0F;
+  /// The caller applies A, as after a dropout. In A's place the step takes that result, tokens x rank.
+  bool projected = false;
 };
 
 /// FP8 GEMMs. Several weights share the input, one scale and one GEMM, and their outputs lie side by side.
@@ -98,6 +100,8 @@ struct Experts {
   std::int64_t ffn = 0;  ///< The features that the activation gives.
   fuse8::Activation f = fuse8::Activation::Silu;
   Gate gate = Gate::Halves;
+  /// As in `Linear`. Each layer's last input is then the stack of its experts' inverse scales.
+  bool stored = false;
 };
 
 /// One of the two layers of `Experts`, for an activation of the caller's own. Between them, a token's row has
@@ -107,6 +111,7 @@ struct ExpertLinear {
   Mixture mixture{};
   std::int64_t outputs = 0;  ///< The features of one expert.
   bool combines = false;     ///< It is the second layer, which ends with the weighted sum.
+  bool stored = false;       ///< As in `Experts`.
 };
 
 }  // namespace step

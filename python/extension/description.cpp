@@ -16,16 +16,18 @@ Step to_step(Arg fields) {
     return {to_enum<Reduction>(fields[1]), nb::cast<std::int64_t>(fields[2]), number(3), number(4),
             number(5)};
   };
+  // Programs that were exported by earlier releases lack the last fields.
+  const auto last_flag = [](Arg own, std::size_t k) { return nb::len(own) > k && nb::cast<bool>(own[k]); };
   const auto mixture = [&] { return step::Mixture{count(1), count(2), flag(3), flag(4)}; };
   if (name == "norm") {
     return step::Norm{to_enum<Norm>(fields[1]), number(2), flag(3), to_enum<GammaMode>(fields[4]), flag(5)};
   }
   if (name == "linear") {
     step::Linear linear{nb::cast<std::vector<std::int64_t>>(fields[1]), flag(2), flag(3), number(4)};
-    if (nb::len(fields) == 5) return linear;  // Programs that were exported earlier have no more.
+    if (nb::len(fields) == 5) return linear;
     linear.stored = flag(5);
     for (const Arg own : fields[6])
-      linear.adapters.push_back({nb::cast<int>(own[0]), nb::cast<float>(own[1])});
+      linear.adapters.push_back({nb::cast<int>(own[0]), nb::cast<float>(own[1]), last_flag(own, 2)});
     return linear;
   }
   if (name == "activation") return step::Activation{to_enum<Activation>(fields[1]), flag(2)};
@@ -42,8 +44,9 @@ Step to_step(Arg fields) {
   if (name == "loss") return step::Loss{loss()};
   if (name == "linear_loss") return step::LinearLoss{nb::cast<std::int64_t>(fields[6]), flag(7), loss()};
   if (name == "experts")
-    return step::Experts{mixture(), count(5), to_enum<Activation>(fields[6]), to_enum<Gate>(fields[7])};
-  if (name == "expert_linear") return step::ExpertLinear{mixture(), count(5), flag(6)};
+    return step::Experts{mixture(), count(5), to_enum<Activation>(fields[6]), to_enum<Gate>(fields[7]),
+                         last_flag(fields, 8)};
+  if (name == "expert_linear") return step::ExpertLinear{mixture(), count(5), flag(6), last_flag(fields, 7)};
   throw nb::value_error(("there is no step called " + name).c_str());
 }
 

@@ -17,16 +17,16 @@ const step::Mixture* mixture_of(const Step* step) {
 }
 
 // That of a tensor for all of a group.
-Shape joint_shape(std::span<const ChainTensor> group, bool is_weight, const step::Mixture* mixture) {
+Shape joint_shape(std::span<const ChainTensor> group, bool is_matrix, const step::Mixture* mixture) {
   const ChainTensor& leader = group[0];
   if (leader.rows < 0) return {leader.rows, leader.cols};
   if (mixture != nullptr) {
-    return is_weight ? Shape{mixture->experts, leader.rows / mixture->experts, leader.cols}
+    return is_matrix ? Shape{mixture->experts, leader.rows / mixture->experts, leader.cols}
                      : Shape{leader.rows, leader.cols};
   }
   std::int64_t size = 0;
-  for (const ChainTensor& tensor : group) size += is_weight ? tensor.rows : tensor.cols;
-  return is_weight ? Shape{size, leader.cols} : Shape{size};
+  for (const ChainTensor& tensor : group) size += is_matrix ? tensor.rows : tensor.cols;
+  return is_matrix ? Shape{size, leader.cols} : Shape{size};
 }
 
 }  // namespace
@@ -89,8 +89,9 @@ std::size_t Signature::add_group(std::span<const ChainTensor> tensors, std::size
   const bool is_head = std::get_if<step::LinearLoss>(own) != nullptr;
   const bool is_weight = mixture != nullptr ? leader.name.ends_with(" weight")
                                             : (linear != nullptr || is_head) && place_in_step == 0;
-  const Shape shape = joint_shape(tensors.subspan(first, count), is_weight || is_alone, mixture);
-  if (is_weight || (is_alone && leader.has_grad)) {
+  const bool is_matrix = is_weight || is_alone || leader.name.ends_with(" scale_inv");
+  const Shape shape = joint_shape(tensors.subspan(first, count), is_matrix, mixture);
+  if (is_weight || (is_alone && leader.has_grad && leader.rows != ChainTensor::kTokens)) {
     const std::int64_t each = shape[shape.size() - 2] * shape.back();
     weights_.push_back({{first, count}, mixture != nullptr ? mixture->top_k * each : each});
   }
@@ -104,7 +105,9 @@ std::size_t Signature::add_group(std::span<const ChainTensor> tensors, std::size
     check_input(tensors[place], inputs[place], shape, wanted.at(place));
     is_computed = is_computed || wanted[place];
   }
-  if (is_computed && own != nullptr && mixture == nullptr && leader.rows == ChainTensor::kTokens) {
+  const bool is_addend =
+      own != nullptr && mixture == nullptr && linear == nullptr && leader.rows == ChainTensor::kTokens;
+  if (is_computed && is_addend) {
     const auto is_add = [](const Step& later) { return std::holds_alternative<step::Add>(later); };
     const bool ends = std::all_of(steps.begin() + leader.step, steps.end(), is_add);
     const bool starts =

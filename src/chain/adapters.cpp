@@ -41,17 +41,21 @@ Adapters::Adapters(const step::Linear& step, Planner& planner) : input_(planner.
                    step.adapters.size(), step.outputs.size());
   }
   for (std::size_t k = 0; k < step.outputs.size(); outputs_ += step.outputs[k++]) {
-    const auto [rank, scale] = step.adapters[k];
+    const auto [rank, scale, projected] = step.adapters[k];
     if (rank < 0 || !std::isfinite(scale)) {
       planner.refuse("adapter {} has rank {} and scale {}, but they must be 0 or more and finite", k, rank,
                      scale);
     }
     if (rank == 0) continue;
-    const std::size_t a = planner.add_parameter(text("adapter {}'s A", k), rank, input_.cols);
+    const std::size_t a =
+        projected ? planner.add_parameter(text("adapter {}'s x A^T", k), ChainTensor::kTokens, rank)
+                  : planner.add_parameter(text("adapter {}'s A", k), rank, input_.cols);
     const std::size_t b = planner.add_parameter(text("adapter {}'s B", k), step.outputs[k], rank);
-    a_has_grad_ = a_has_grad_ || planner.has_grad(a);
+    has_a_ = has_a_ || !projected;
+    a_has_grad_ = a_has_grad_ || (!projected && planner.has_grad(a));
+    hidden_has_grad_ = hidden_has_grad_ || (projected && planner.has_grad(a));
     b_has_grad_ = b_has_grad_ || planner.has_grad(b);
-    each_.push_back({a, outputs_, step.outputs[k], rank_, rank, scale * step.scale});
+    each_.push_back({a, outputs_, step.outputs[k], rank_, rank, scale * step.scale, projected});
     rank_ += rank;
   }
   rank_ = padded(rank_);
@@ -83,7 +87,7 @@ Adapters::Joint Adapters::joint(Pass& pass) const {
   if (pass.is_backward()) return found;
   pass.add({}, all);
   for (const One& one : each_) {
-    pass.copy(pass.input(one.a), rows_of(found.a.view, one.first_rank, one.rank));
+    if (!one.projected) pass.copy(pass.input(one.a), rows_of(found.a.view, one.first_rank, one.rank));
     pass.scale(pass.input(one.a + 1), {one.scale},
                rows_of(found.b.view, one.first_output, one.outputs).columns(one.first_rank, one.rank));
   }
@@ -93,20 +97,31 @@ Adapters::Joint Adapters::joint(Pass& pass) const {
 Matrix Adapters::forward(Pass& pass, const Matrix& x, const ConstView& addend, const Matrix& out) const {
   const Matrix term = place_for_term(pass, out);
   const Joint all = joint(pass);
-  product(pass, {x.view}, {all.a.view}, all.hidden);
+  if (has_a_) {
+    product(pass, {x.view}, {all.a.view}, all.hidden);
+  } else {
+    pass.add({}, all.hidden.view);
+  }
+  for (const One& one : each_) {
+    if (one.projected) pass.add({pass.input(one.a)}, all.hidden.view.columns(one.first_rank, one.rank));
+  }
   return product(pass, {all.hidden.view}, {all.b.view}, term, addend);
 }
 
 Matrix Adapters::backward(Pass& pass, const Matrix& grad, const ConstView& addend, const Matrix* out) const {
-  Matrix term = out != nullptr ? place_for_term(pass, *out) : Matrix{};
-  if (out == nullptr && !have_grads()) return term;
+  const bool has_term = out != nullptr && has_a_;
+  Matrix term = has_term ? place_for_term(pass, *out) : read_only(addend);
+  if (!has_term && !have_grads()) return term;
   const Matrix dy = as_operand(pass, grad);
   const Joint all = joint(pass);
   if (b_has_grad_) differentiate_b(pass, dy, all.hidden);
   const Matrix dhidden =
       product(pass, {dy.view}, {all.b.view, true}, pass.matrix(pass.tokens(), rank_, dy.view.dtype));
   if (a_has_grad_) differentiate_a(pass, dhidden);
-  return out != nullptr ? product(pass, {dhidden.view}, {all.a.view, true}, term, addend) : term;
+  for (const One& one : each_) {
+    if (one.projected) pass.add({dhidden.view.columns(one.first_rank, one.rank)}, pass.input_grad(one.a));
+  }
+  return has_term ? product(pass, {dhidden.view}, {all.a.view, true}, term, addend) : term;
 }
 
 void Adapters::differentiate_a(Pass& pass, const Matrix& dhidden) const {
@@ -115,7 +130,9 @@ void Adapters::differentiate_a(Pass& pass, const Matrix& dhidden) const {
                                               : pass.matrix(kept_input_.value()));
   const Matrix all =
       product(pass, {dhidden.view, true}, {x.view, true}, pass.matrix(rank_, input_.cols, x.view.dtype));
-  for (const One& one : each_) pass.copy(rows_of(all.view, one.first_rank, one.rank), pass.input_grad(one.a));
+  for (const One& one : each_) {
+    if (!one.projected) pass.copy(rows_of(all.view, one.first_rank, one.rank), pass.input_grad(one.a));
+  }
 }
 
 void Adapters::differentiate_b(Pass& pass, const Matrix& dy, const Matrix& hidden) const {

@@ -1,6 +1,7 @@
 #include "chain/expert_layer.hpp"
 
 #include "chain/audit.hpp"
+#include "chain/stored_weights.hpp"
 #include "ops/check_groups.hpp"
 
 namespace fuse8::chain {
@@ -27,8 +28,8 @@ class Stack final : public Castable {
 
 }  // namespace
 
-ExpertLayer::ExpertLayer(const step::Mixture& mixture, const std::string& prefix, std::int64_t inputs,
-                         std::int64_t outputs, bool input_has_grad, Planner& planner)
+ExpertLayer::ExpertLayer(const step::Mixture& mixture, bool stored, const std::string& prefix,
+                         std::int64_t inputs, std::int64_t outputs, bool input_has_grad, Planner& planner)
     : mixture_(mixture),
       recipe_(planner.plan.options.recipe),
       inputs_(inputs),
@@ -45,13 +46,21 @@ ExpertLayer::ExpertLayer(const step::Mixture& mixture, const std::string& prefix
     planner.refuse("{}weight takes {} features to {}, but each must be from 1 to {}", prefix, inputs, outputs,
                    kWidest);
   }
-  weight_ =
-      planner.add_parameter(prefix + "weight", mixture.experts * (mixture.transposed ? inputs : outputs),
-                            mixture.transposed ? outputs : inputs);
+  const Format& format = recipe_.weight.format;
+  if (stored) check_stored(planner, format);
+  const std::int64_t rows = mixture.transposed ? inputs : outputs,
+                     cols = mixture.transposed ? outputs : inputs;
+  weight_ = stored ? planner.add_constant({prefix + "weight", mixture.experts * rows, cols, format.dtype})
+                   : planner.add_parameter(prefix + "weight", mixture.experts * rows, cols);
   weight_has_grad_ = planner.has_grad(weight_);
   if (mixture.bias) {
     bias_ = planner.add_parameter(prefix + "bias", mixture.experts, outputs);
     bias_has_grad_ = planner.has_grad(*bias_);
+  }
+  if (stored) {
+    stored_scales_ =
+        planner.add_constant({prefix + "scale_inv", mixture.experts * numerics::ceil_div(rows, kChunk),
+                              numerics::ceil_div(cols, kChunk), DType::F32});
   }
   if (input_has_grad) planner.read_in_backward(weight_);
   if (has_grads()) scales_ = planner.save_fixed((kRoles + mixture.experts) * sizeof(numerics::TensorScale));
@@ -103,6 +112,9 @@ View ExpertLayer::idle(const Pass& pass, int half) const {
 
 Operand ExpertLayer::weights(Pass& pass, const Groups& groups, bool columnwise) const {
   const ConstView x = pass.input(weight_);
+  if (stored_scales_)
+    return stored_stack(pass, x, pass.input(stored_scales_), recipe_.weight.format, mixture_.experts,
+                        columnwise);
   const std::int64_t rows = x.rows / mixture_.experts;
   const ScaleSearch of_weights = search(pass, kWeight);
   Operand operand = OperandShape::grouped(recipe_.weight.format, columnwise ? x.cols : rows,

@@ -11,8 +11,8 @@ class ExpertLayer {
  public:
   using Rows = std::unique_ptr<RoutedValue>;
 
-  // It declares the weight and the bias, whose names start with `prefix`.
-  ExpertLayer(const step::Mixture& mixture, const std::string& prefix, std::int64_t inputs,
+  // It declares the weight, the bias and any stored scales, whose names start with `prefix`.
+  ExpertLayer(const step::Mixture& mixture, bool stored, const std::string& prefix, std::int64_t inputs,
               std::int64_t outputs, bool input_has_grad, Planner& planner);
   // Saves the transposed input for the weight's gradient, where backward could not gather it again.
   void keep_input(const Router& router, Planner& planner);
@@ -53,6 +53,7 @@ class ExpertLayer {
   std::size_t index_ = 0;  // Among the linear steps.
   std::size_t weight_ = 0;
   std::optional<std::size_t> bias_;
+  std::optional<std::size_t> stored_scales_;
   std::optional<Saved> scales_;
   std::optional<Saved> kept_input_;
 };

@@ -13,15 +13,11 @@ View scales_of(Pass& pass, const Operand& operand, std::int64_t used_cols) {
   return all;
 }
 
-}  // namespace
-
-Operand StoredWeights::part(Pass& pass, std::size_t k) const {
-  const ConstView &x = parts_[k], &scales = scales_[k];
+Operand as_it_lies(Pass& pass, const OperandShape& shape, const ConstView& x, const ConstView& scales) {
   const bool needs_no_padding =
       is_aligned(x) && x.row_stride == x.cols && x.rows == padded(x.rows) && x.cols % kChunk == 0;
   const View own = read_only(x).view;
-  Operand operand =
-      OperandShape(format_, x.rows, x.cols).take(pass, nullptr, needs_no_padding ? own : View{});
+  Operand operand = shape.take(pass, nullptr, needs_no_padding ? own : View{});
   if (x.rows == 0 || x.cols == 0) return operand;
   if (operand.matrix.data.data != own.data) {
     pass.launch([&](const Context& context) {
@@ -31,6 +27,29 @@ Operand StoredWeights::part(Pass& pass, std::size_t k) const {
   }
   pass.add({scales}, scales_of(pass, operand, scales.cols).columns(0, scales.cols));
   return operand;
+}
+
+// Two launches for any number of matrices: the transpose of the stack has them side by side.
+void transpose_each(Pass& pass, const ConstView& stack, int count, const View& out) {
+  const Block memory = pass.take(stack.rows * stack.cols * size_of(stack.dtype));
+  const View beside(memory.get(), stack.dtype, stack.cols, stack.rows, pass.device());
+  const View parted(memory.get(), stack.dtype, out.rows, out.cols, pass.device());
+  pass.launch([&](const Context& context) {
+    pass.engine().transpose(stack, nullptr, beside, {}, context);
+    pass.engine().swap_first_dims(parted, stack.cols, count, out, context);
+  });
+}
+
+}  // namespace
+
+void check_stored(const Planner& planner, const Format& format) {
+  if (scaling_of(format) == Scaling::Block2D) return;
+  planner.refuse("stored is set and the recipe's weights are {}, but they must be Block2D",
+                 name_of(scaling_of(format)));
+}
+
+Operand StoredWeights::part(Pass& pass, std::size_t k) const {
+  return as_it_lies(pass, {format_, parts_[k].rows, parts_[k].cols}, parts_[k], scales_[k]);
 }
 
 Operand StoredWeights::transposed(Pass& pass) const {
@@ -69,6 +88,16 @@ Operand StoredWeights::cast_across_seams(Pass& pass, std::int64_t rows) const {
   }
   const ConstView values = whole.view;
   return Weights({&values, 1}, rows, format_).cast_afresh(pass, {nullptr, {format_.dtype, 1, 0.0F}}, true);
+}
+
+Operand stored_stack(Pass& pass, const ConstView& x, const ConstView& scales, const Format& format,
+                     int experts, bool transposed) {
+  const std::int64_t rows = x.rows / experts, row_blocks = scales.rows / experts;
+  if (!transposed) return as_it_lies(pass, OperandShape::grouped(format, rows, x.cols, experts), x, scales);
+  Operand operand = OperandShape::grouped(format, x.cols, rows, experts).take(pass, nullptr);
+  transpose_each(pass, x, experts, operand.matrix.data);
+  transpose_each(pass, scales, experts, scales_of(pass, operand, row_blocks).columns(0, row_blocks));
+  return operand;
 }
 
 }  // namespace fuse8::chain

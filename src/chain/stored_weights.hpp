@@ -7,6 +7,8 @@
 
 namespace fuse8::chain {
 
+void check_stored(const Planner& planner, const Format& format);
+
 class StoredWeights {
  public:
   StoredWeights(std::span<const ConstView> parts, std::span<const ConstView> scales, const Format& format)
@@ -24,5 +26,9 @@ class StoredWeights {
   std::span<const ConstView> scales_;
   Format format_;
 };
+
+// A stack of them, one for each expert, as the operand of a grouped GEMM.
+Operand stored_stack(Pass& pass, const ConstView& x, const ConstView& scales, const Format& format,
+                     int experts, bool transposed);
 
 }  // namespace fuse8::chain

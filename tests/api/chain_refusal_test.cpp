@@ -27,6 +27,7 @@ TEST(ChainPlans, AreRefusedWithTheReason) {
   refused("needs one for a transposed weight", {step::Linear{{8, 8}, false, true}});
   refused("stored is set and the recipe's weights are PerTensor",
           {step::Linear{.outputs = {8}, .stored = true}});
+  refused("stored is set and the recipe's weights are PerTensor", {step::Experts{.ffn = 8, .stored = true}});
   refused("adapters has 1 entries, but it needs none or one for each of the 2",
           {step::Linear{.outputs = {8, 8}, .adapters = {{4}}}});
   refused("adapter 0 has rank -1", {step::Linear{.outputs = {8}, .adapters = {{-1}}}});

@@ -106,7 +106,7 @@ TEST_P(Chains, AdaptersAndStoredWeightsMatchFp64) {
       linear->stored = stored;
       linear->adapters.resize(stored && dice.one_in(2) ? 0 : linear->outputs.size());
       for (step::Adapter& adapter : linear->adapters)
-        adapter = {dice.pick<Index>({0, 3, 16, 20}), dice.pick({0.25F, -0.1F})};
+        adapter = {dice.pick<Index>({0, 3, 16, 20}), dice.pick({0.25F, -0.1F}), dice.one_in(3)};
     }
     const Trace trace(describe(spec));
     Arena arena(device(), {dice.pick({Layout{}, Layout{}, Layout{.offset = 1}, Layout{.gap = 3}})});

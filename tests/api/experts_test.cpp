@@ -89,6 +89,27 @@ TEST_P(Experts, RandomOnesMatchFp64) {
   });
 }
 
+// Extents of whole blocks are read where they lie, and the others have short blocks within the stack.
+TEST_P(Experts, StoredOnesMatchFp64) {
+  run_draws(60, [](Dice& dice) {
+    const auto width = [&] { return dice.pick({5, 48, 128, 136, 256}); };
+    const step::Mixture mixture{dice.pick({1, 3}), dice.pick({1, 2}), dice.one_in(2), dice.one_in(2)};
+    ChainSpec spec{.tokens = dice.pick({0, 1, 40, 131}), .width = width()};
+    spec.options = {recipes_of_experts(device())[2]};
+    const bool is_whole = dice.one_in(2), combines = dice.one_in(2);
+    spec.steps = {is_whole ? Step{step::Experts{.mixture = mixture, .ffn = width(), .stored = true}}
+                           : Step{step::ExpertLinear{mixture, width(), combines, true}}};
+    spec.width *= !is_whole && combines ? mixture.top_k : 1;
+    const Trace trace(describe(spec));
+    Arena arena(device(), {dice.pick({Layout{}, Layout{}, Layout{.offset = 1}, Layout{.gap = 3}})});
+    const TestChain chain(arena, spec);
+    chain.forward();
+    chain.backward();
+    EXPECT_LT(chain.error(), !is_whole ? 0.01 : device().is_cuda() ? 0.12 : 0.03);
+    arena.expect_intact();
+  });
+}
+
 TEST_P(Experts, RaggedCountsAreExact) {
   for (const Recipe& recipe : recipes_of_experts(device())) {
     Arena arena(device());

@@ -270,7 +270,8 @@ TEST_P(EveryKernel, Chains) {
 
 TEST_P(EveryKernel, StoredWeightsWithAdapters) {
   for (const Index first : {128, 24}) {
-    ChainSpec spec{.steps = {step::Linear{.outputs = {first, 40}, .stored = true, .adapters = {{3}, {16}}}}};
+    ChainSpec spec{.steps = {step::Linear{
+                       .outputs = {first, 40}, .stored = true, .adapters = {{3}, {16, 1, first == 24}}}}};
     spec.options.recipe = Recipe::block();
     spec.options.recipe.emulate = true;
     Arena arena = bare_arena();
@@ -278,6 +279,15 @@ TEST_P(EveryKernel, StoredWeightsWithAdapters) {
     const Snapshot results = chain.run();
     expect_same_bits(chain.run(), results);
   }
+}
+
+TEST_P(EveryKernel, StoredExperts) {
+  ChainSpec spec{.width = 128, .steps = {step::Experts{.mixture = {3, 2}, .ffn = 72, .stored = true}}};
+  spec.options.recipe = recipes_of_experts(device())[2];
+  Arena arena = bare_arena();
+  const TestChain chain(arena, spec);
+  const Snapshot results = chain.run();
+  expect_same_bits(chain.run(), results);
 }
 
 TEST_P(EveryKernel, Groups) {

@@ -10,8 +10,8 @@ class ExpertLinearStep final : public PlannedStep {
       : combines_(step.combines),
         input_(planner.value),
         router_(step.mixture, combines_, planner),
-        layer_(step.mixture, "", input_.cols / (combines_ ? step.mixture.top_k : 1), step.outputs,
-               planner.reaches_step(), planner) {
+        layer_(step.mixture, step.stored, "", input_.cols / (combines_ ? step.mixture.top_k : 1),
+               step.outputs, planner.reaches_step(), planner) {
     if (combines_ && input_.cols % step.mixture.top_k != 0) {
       planner.refuse("input has {} features, but it needs a part for each of {} choices", input_.cols,
                      step.mixture.top_k);

@@ -14,8 +14,8 @@ class ExpertsStep final : public PlannedStep {
         hidden_cols_(step.gate == Gate::None ? step.ffn
                                              : 2 * std::clamp<std::int64_t>(step.ffn, INT32_MIN, INT32_MAX)),
         router_(step.mixture, true, planner),
-        up_(step.mixture, "first ", input_.cols, hidden_cols_, input_.has_grad, planner),
-        down_(step.mixture, "second ", step.ffn, input_.cols, planner.reaches_step(), planner) {
+        up_(step.mixture, step.stored, "first ", input_.cols, hidden_cols_, input_.has_grad, planner),
+        down_(step.mixture, step.stored, "second ", step.ffn, input_.cols, planner.reaches_step(), planner) {
     ops::check_activation(planner.checker(), step.f, step.gate);
     router_.keep(planner);
     down_.keep_input(router_, planner);

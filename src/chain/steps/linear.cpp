@@ -70,7 +70,8 @@ class LinearStep final : public PlannedStep {
 
   ValuePtr forward(Pass& pass, ValuePtr input) const override {
     Matrix exact;
-    if (adapters_) input = value_of(exact = adapters_->input(pass, std::move(input)));
+    if (adapters_ && adapters_->read_input())
+      input = value_of(exact = adapters_->input(pass, std::move(input)));
     std::unique_ptr<Castable> values = castable(pass, std::move(input), input_.dtype);
     const ScaleSearch of_input = search(pass, kInput);
     const Operand x =
@@ -112,10 +113,7 @@ class LinearStep final : public PlannedStep {
                      step_.transposed ? "one for a transposed weight" : "at least one");
     }
     const Format& format = recipe_.weight.format;
-    if (step_.stored && scaling_of(format) != Scaling::Block2D) {
-      planner.refuse("stored is set and the recipe's weights are {}, but they must be Block2D",
-                     name_of(scaling_of(format)));
-    }
+    if (step_.stored) check_stored(planner, format);
     const auto name = [&](const char* kind, std::size_t k) {
       return count() == 1 ? kind : text("{} {}", kind, k);
     };
