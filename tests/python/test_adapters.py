@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch_families import FAMILIES, build, gradients, loss_of
 from torch_support import chains, compiled, error, step, usable
@@ -53,33 +54,42 @@ def test_adapters_on_every_layer_keep_the_fusion(family, device):
 class Adapted(nn.Module):
     """Written by hand, with the factor on the inside."""
 
-    def __init__(self, inputs, outputs, rank):
+    def __init__(self, inputs, outputs, rank, dropout=0.0):
         super().__init__()
-        self.layer = nn.Linear(inputs, outputs)
+        self.layer, self.dropout = nn.Linear(inputs, outputs), nn.Dropout(dropout)
         self.a, self.b = nn.Parameter(torch.randn(rank, inputs)), nn.Parameter(torch.randn(outputs, rank))
 
     def forward(self, x):
-        return nn.functional.linear(0.25 * nn.functional.linear(x, self.a), self.b) + self.layer(x)
+        hidden = nn.functional.linear(self.dropout(x), self.a)
+        return nn.functional.linear(0.25 * hidden, self.b) + self.layer(x)
 
 
 class Pair(nn.Module):
-    def __init__(self):
+    def __init__(self, dropout):
         super().__init__()
-        self.first, self.plain, self.second = Adapted(40, 24, 3), nn.Linear(40, 8), Adapted(40, 56, 16)
+        self.first, self.plain, self.second = (
+            Adapted(40, 24, 3),
+            nn.Linear(40, 8),
+            Adapted(40, 56, 16, dropout),
+        )
 
     def forward(self, x):
         return torch.cat([self.first(x), self.plain(x), self.second(x)], -1)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
 @pytest.mark.parametrize("compiles", [False, True])
-def test_the_adapters_own_terms_are_exact(compiles, recipe, device):
+@torch._inductor.config.patch(fallback_random=True)
+def test_the_adapters_own_terms_are_exact(compiles, dropout, recipe, device):
     """With zeros for the weights, FP8 adds no error."""
-    plain, x = Pair().to(device), torch.randn(3, 7, 40, device=device)
+    plain, x = Pair(dropout).to(device), torch.randn(3, 7, 40, device=device)
     for layer in (plain.first.layer, plain.plain, plain.second.layer):
         nn.init.zeros_(layer.weight).requires_grad_(False)
     model = f8.convert(copy.deepcopy(plain), recipe)
     call = compiled(model, device) if compiles else model
-    torch.testing.assert_close(step(model, x, call=call), step(plain, x), rtol=1e-3, atol=1e-2)
+    with torch.random.fork_rng():
+        results = step(model, x, call=call)
+    torch.testing.assert_close(results, step(plain, x), rtol=1e-3, atol=1e-2)
     assert chains(lambda: call(x)) == ["linear*3 rotate"]
 
 
@@ -92,10 +102,34 @@ def test_adapters_in_fp32_on_a_bf16_model(device):
     assert chains(lambda: loss_of("Llama", model))[:3] == FAMILIES["Llama"][2]
 
 
-def test_dropout_stays_with_pytorch_while_it_acts(device):
-    model = f8.convert(with_lora(build("Llama", device), lora_dropout=0.5), usable("speculative", device))
-    assert loss_of("Llama", model) != loss_of("Llama", model)
+def seeded(family, model, **options):
+    torch.manual_seed(2)
+    return gradients(family, model, **options)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Phi3", "GPT2"])
+def test_dropout_has_pytorchs_masks(family, device):
+    plain = with_lora(build(family, device), lora_dropout=0.5)
+    model = f8.convert(copy.deepcopy(plain), usable("speculative", device))
+    assert_no_further(*(seeded(family, m) for m in (model, unfused(model), plain)))
+    assert loss_of(family, model) != loss_of(family, model)
+
+
+def test_dropout_ends_a_chain_only_where_it_reads(device):
+    model = with_lora(build("Llama", device).bfloat16(), lora_dropout=0.1)
+    f8.convert(model, usable("block", device), store_frozen=True)
+    wanted = ["norm", "linear*3 rotate", "linear add", "norm", "linear*2 activation", "linear add"]
+    assert chains(lambda: loss_of("Llama", model))[:6] == wanted
     assert chains(lambda: loss_of("Llama", model.eval()))[:3] == FAMILIES["Llama"][2]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_the_masks(reentrant, device):
+    model = f8.convert(with_lora(build("Llama", device), lora_dropout=0.5), usable("current", device))
+    model.enable_input_require_grads()
+    wanted = seeded("Llama", model, use_cache=False)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(seeded("Llama", model, use_cache=False), wanted)
 
 
 def test_switching_and_scaling_adapters_takes_effect(device):

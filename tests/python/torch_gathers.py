@@ -179,6 +179,21 @@ def lora_on_stored_weights(wrapper, device):
             model.model.layers[0].mlp.up_proj.merge()
 
 
+def lora_on_stored_experts(device):
+    from test_frozen_experts import with_lora
+
+    plain = with_lora(build("Mixtral", device, attn_implementation="eager")).get_base_model()
+    single, model = (
+        f8.convert(copy.deepcopy(plain), grouped("block", device), store_frozen=True) for _ in range(2)
+    )
+    shard(model, model.model.layers, line(device), mp_policy=MixedPrecisionPolicy(torch.float32))
+    for m in (model, single):
+        loss_of("Mixtral", m, use_cache=False).backward()
+    pairs = zip(model.parameters(), single.parameters(), strict=True)
+    assert max(error(full(ours.grad), theirs.grad) for ours, theirs in pairs if theirs.requires_grad) < 0.01
+    assert model.model.layers[0].mlp.experts.get_base_layer().down_proj.dtype == torch.float8_e4m3fn
+
+
 def a_plain_checkpoint_into_stored_shards(device):
     plain, x = uneven(device).requires_grad_(False), torch.randn(8, 200).to(device)
     wanted, model = (
@@ -211,3 +226,4 @@ CASES = {
 }
 if find_spec("transformers.integrations.moe"):  # Before it, experts were not stacked.
     CASES["gathered-experts"] = functools.partial(as_on_one_device, "Mixtral", "speculative")
+    CASES["stored-experts"] = lora_on_stored_experts

@@ -1,4 +1,7 @@
-"""Finds low-rank adapters (LoRA): a linear layer's result plus a multiple of x A^T B^T."""
+"""Finds low-rank adapters (LoRA): a linear layer's result plus a multiple of x A^T B^T.
+
+If A reads x through a dropout, only B joins the chain. The masks stay PyTorch's own.
+"""
 
 import math
 from dataclasses import replace
@@ -36,6 +39,14 @@ def _behind_factors(node: Any, path: list[Node]) -> tuple[Any, float]:
     return node, scale
 
 
+def _is_dropout_of(node: Any, x: Node) -> bool:
+    return (
+        isinstance(node, Node)
+        and name_of(node) == "dropout"
+        and _uncast(node.all_input_nodes[0]) is _uncast(x)
+    )
+
+
 def _is_matrix_product(node: Any) -> bool:
     if not isinstance(node, Node) or name_of(node) != "linear" or node.kwargs:
         return False
@@ -55,20 +66,24 @@ def take_adapter(editor: Editor, chain: Chain) -> None:
         return
     path.append(up)
     down, inner = _behind_factors(up.args[0], path)
-    if not _is_matrix_product(down) or _uncast(down.args[0]) is not _uncast(chain.x):
+    if not _is_matrix_product(down):
         return
-    path.append(down)
+    projected = _uncast(down.args[0]) is not _uncast(chain.x)
+    if projected and not _is_dropout_of(_uncast(down.args[0]), chain.x):
+        return
+    path += [] if projected else [down]
     # An adapter in FP32 widens the sum, which is then narrowed again.
     end = next(iter(total.users)) if len(total.users) == 1 else total
     end = end if _is_cast(end) and example(end).dtype == chain.dtype else total
-    x, a, b = down.args[0], down.args[1], up.args[1]
-    rank = int(guard_scalar(example(a).shape[0]))
+    x, a, b = down.args[0], down if projected else down.args[1], up.args[1]
+    rank = int(guard_scalar(example(down).shape[-1]))
     if any(len(node.users) > 1 for node in path) or not editor.may_move([chain.node, *path, end]):
         return
     if rank == 0 or not math.isfinite(outer * inner):
         return
-    step = steps.with_adapter(chain.steps[0], a, b, rank, outer * inner)
-    adapted = replace(chain, steps=[step], modules=[*chain.modules, module_path(down), module_path(up)])
+    step = steps.with_adapter(chain.steps[0], a, b, rank, outer * inner, projected)
+    modules = [module_path(node) for node in (down, up) if node in path]
+    adapted = replace(chain, steps=[step], modules=[*chain.modules, *modules])
     editor.replace(end, editor.add(adapted, end).result, chain.dtype)
     for node in path:
         if not node._erased:

@@ -21,8 +21,8 @@ _TENSOR_COUNTS: dict[str, Callable[[Any], int]] = {
     "norm": lambda fields: 1 + fields[3],
     "linear": base_count,
     "activation": lambda fields: 0,
-    "experts": lambda fields: 4 + 2 * fields[3],
-    "expert_linear": lambda fields: 2 + fields[3] + fields[6],
+    "experts": lambda fields: 4 + 2 * (fields[3] + fields[8]),
+    "expert_linear": lambda fields: 2 + fields[3] + fields[6] + fields[7],
 }
 
 

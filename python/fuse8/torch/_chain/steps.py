@@ -38,9 +38,10 @@ def linear(weight: Tensor, bias: Tensor | None, transposed: bool, scale_inv: Ten
     return fields, [tensor for tensor in (weight, bias, scale_inv) if tensor is not None]
 
 
-def with_adapter(step: Step, a: Any, b: Any, rank: int, scale: float) -> Step:
+def with_adapter(step: Step, a: Any, b: Any, rank: int, scale: float, projected: bool) -> Step:
+    """If it is `projected`, `a` is what A has given."""
     fields, tensors = step
-    return (*fields[:-1], ((rank, scale),)), [*tensors, a, b]
+    return (*fields[:-1], ((rank, scale, projected),)), [*tensors, a, b]
 
 
 def base_count(fields: Any) -> int:
@@ -134,6 +135,9 @@ class Stack:
     weight: Tensor
     bias: Tensor | None
     transposed: bool
+    scale_inv: Tensor | None = None  # With it the weight is stored in FP8.
+    # Pairs of stacks, whose products add to the weight.
+    adapters: Sequence[tuple[Tensor, Tensor]] = ()
 
     @property
     def inputs(self) -> int:
@@ -145,7 +149,7 @@ class Stack:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+        return [tensor for tensor in (self.weight, self.bias, self.scale_inv) if tensor is not None]
 
 
 def _mixture(indices: Tensor, layer: Stack) -> tuple[Any, ...]:
@@ -154,11 +158,12 @@ def _mixture(indices: Tensor, layer: Stack) -> tuple[Any, ...]:
 
 def experts(indices: Tensor, weights: Tensor, up: Stack, down: Stack, name: str, interleaved: bool) -> Step:
     gate = 1 + interleaved if name in GATED_ACTIVATIONS else 0
-    fields = "experts", *_mixture(indices, up), down.inputs, ACTIVATIONS[name], gate
+    fields = "experts", *_mixture(indices, up), down.inputs, ACTIVATIONS[name], gate, up.scale_inv is not None
     return fields, [indices, weights, *up.tensors, *down.tensors]
 
 
 def expert_linear(indices: Tensor, weights: Tensor | None, layer: Stack) -> Step:
     """With the router's weights it is the second layer."""
-    fields = "expert_linear", *_mixture(indices, layer), layer.outputs, weights is not None
+    flags = weights is not None, layer.scale_inv is not None
+    fields = "expert_linear", *_mixture(indices, layer), layer.outputs, *flags
     return fields, [indices, *([] if weights is None else [weights]), *layer.tensors]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fuse8.torch._convert.classes import Conv1D, LinearSubclass, derived
 from fuse8.torch._convert.logits import Head
-from fuse8.torch._experts.hugging_face import RegisteredExperts, asks_registry
+from fuse8.torch._experts.hugging_face import CheckpointExperts, RegisteredExperts, asks_registry
 from fuse8.torch._experts.module import ExpertsModule
 from fuse8.torch._frozen.selection import came_in_fp8
 from fuse8.torch._nn.linear import FP8Module, Linear
@@ -83,8 +83,10 @@ def new_class(module: nn.Module) -> Any:
         return derived(RegisteredExperts, kind)
     if kind in SWAPS:
         return SWAPS[kind]
+    if came_in_fp8(module):
+        return derived(LinearSubclass if isinstance(module, nn.Linear) else CheckpointExperts, kind)
     if isinstance(module, nn.Linear):
-        return derived(LinearSubclass, kind) if came_in_fp8(module) or _is_linear(module) else None
+        return derived(LinearSubclass, kind) if _is_linear(module) else None
     # The class must be that library's too: a subclass's other members would be lost.
     name = origin(kind) if kind.__module__.startswith("transformers.") else ""
     return RMSNorm if name in RMS_NORMS else derived(Conv1D, kind) if name == "Conv1D" else None

@@ -87,8 +87,8 @@ def convert(
             output heads and routers. A filter of your own decides about those too.
         logits: If False, such a language model returns `logits=None` when it is given labels. Its head and
             its loss then run together in chunks, which saves the logits' memory.
-        store_frozen: With the block recipe, keeps each linear layer's weight that needs no gradient in FP8
-            alone. Its high-precision values are then gone.
+        store_frozen: With the block recipe, keeps the weights of linear layers and experts that need no
+            gradient in FP8 alone. Their high-precision values are then gone.
         fp8_all_gather: Has FSDP2, which must come afterwards, send the converted layers' weights in FP8.
     """
     check_model("convert", model)
@@ -118,9 +118,7 @@ def convert(
         and (filter is None or _passes(filter, name, module, kind))
     ]
     layers = {module for module, kind in swaps if issubclass(kind, (FP8Module, ExpertsModule))}
-    stored = (
-        to_store(model, [m for m, kind in swaps if issubclass(kind, FP8Module)]) if store_frozen else set()
-    )
+    stored = to_store(model, [module for module, _ in swaps if module in layers]) if store_frozen else set()
     gathered = weights.to_gather(model, layers) if fp8_all_gather else set()
     _keep_logits(model)
     for module, kind in swaps:
@@ -179,7 +177,7 @@ def revert(model: _Model) -> _Model:
         adapters.forget(module)
         if losses.has_our_loss(module):
             del module._loss_function
-        kind, added = _ORIGINALS.get(type(module)), ["_fp8", "_defer"]
+        kind, added = _ORIGINALS.get(type(module)), ["_fp8", "_defer", "_adapters"]
         if isinstance(module, Derived):
             kind = module._original if type(module) is module._exact_type else None
         elif isinstance(module, NormModule) and kind and (original := _original_norm(module, model)):

@@ -62,7 +62,7 @@ def _is_fp8(module: nn.Module) -> bool:
     return isinstance(module, FP8Module)
 
 
-def _describe(experts: ExpertsModule) -> tuple[str, str]:
+def _describe(experts: ExpertsModule, is_adapted: bool) -> tuple[str, str]:
     if experts.recipe is None:
         return "high precision", "it was reverted"
     if not _is_fp8(experts):
@@ -72,11 +72,10 @@ def _describe(experts: ExpertsModule) -> tuple[str, str]:
             else "compute capability 9.0 and a build with CUTLASS"
         )
         return "high precision", f"PyTorch's grouped GEMMs and fuse8's gathers, since FP8 ones need {need}"
-    gate = experts._known_gate()
-    return (
-        f"FP8 {experts._fp8.recipe.name}",
-        f"grouped GEMMs, with {gate[0] + ' fused' if gate else 'its own gate'} between them",
-    )
+    runs, gate = f"FP8 {experts._fp8.recipe.name}" + ", stored" * is_stored(experts), experts._known_gate()
+    if is_adapted and is_stored(experts):
+        return runs, "grouped GEMMs; PyTorch runs the gate and the adapters"
+    return runs, f"grouped GEMMs, with {gate[0] + ' fused' if gate else 'its own gate'} between them"
 
 
 def fp8_share(model: nn.Module, chosen: set[nn.Module] | None = None) -> float | None:
@@ -145,7 +144,7 @@ def _rows(model: nn.Module) -> Iterator[tuple[str, str, str, int]]:
         elif isinstance(module, Block) and not module._modules and "first call" in fusions.get(module, ""):
             yield name, "not run yet", "if it is a norm, it is " + fusions[module], 0
         elif isinstance(module, ExpertsModule):
-            yield name, *_describe(module), size
+            yield name, *_describe(module, name.endswith("base_layer")), size
         elif isinstance(module, (FP8Module, NormModule)):
             runs = f"FP8 {module.recipe.name}" if isinstance(module, FP8Module) else "fuse8 norm"
             runs += ", stored" * is_stored(module)

@@ -7,7 +7,7 @@ from torch import nn
 
 from fuse8.torch._distributed.all_gather import GatheredModule
 from fuse8.torch._frozen.selection import came_in_fp8
-from fuse8.torch._frozen.storage import SCALES, is_restorable, is_stored
+from fuse8.torch._frozen.storage import SUFFIX, is_restorable, is_stored, scales_of, weights_of
 from fuse8.torch._state.layer import LayerState
 
 
@@ -32,13 +32,17 @@ def to_gather(model: nn.Module, layers: Collection[nn.Module]) -> set[nn.Module]
 
 def settle(layer: Any, stores: bool, gathers: bool) -> None:
     """For a layer that has its recipe."""
+    weights = weights_of(layer)
     if came_in_fp8(layer):
-        layer.weight.requires_grad = getattr(layer, SCALES).requires_grad = False
+        for name, weight in weights.items():
+            weight.requires_grad = scales_of(layer, name).requires_grad = False
     elif stores and not is_stored(layer):
-        layer._store(*layer._encode(layer.weight))
+        for name, weight in weights.items():
+            layer._store(name, *layer._encode(weight))
     elif is_restorable(layer) and not stores:
         layer._restore()
-        del layer._parameters[SCALES]
+        for name in weights:
+            del layer._parameters[name + SUFFIX]
     gathers = gathers and not is_stored(layer)
     if gathers != layer._fp8.gathers:
         layer._fp8 = LayerState(layer._fp8.recipe, layer._fp8.history, gathers)

@@ -99,7 +99,7 @@ class GatheredModule(nn.Module):
     """A layer that marks the shards that FSDP2 makes of its weights, if its state says so."""
 
     _fp8: LayerState
-    _weight_names: tuple[str, ...] = ("weight",)
+    _weight_names: tuple[str, ...]
 
     def _shard_class(self, ranks: int) -> type[Shard] | None:
         return _CastShard if self._fp8.gathers and ranks > 1 else None

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 from fuse8.torch._activations import of_packed
 from fuse8.torch._convert.classes import Derived
 from fuse8.torch._experts.module import ExpertsModule, KnownGate
+from fuse8.torch._frozen.storage import SUFFIX
 from fuse8.torch._library import GATED_ACTIVATIONS, HIGH_PRECISION, PLAIN_ACTIVATIONS
 from fuse8.torch._nn.parts import has_hooks
 from fuse8.torch._recipes import Recipe
@@ -42,12 +43,14 @@ def asks_registry(module: nn.Module) -> bool:
 class _Choosing:
     """The model's configuration as one module sees it. Other modules and models may share the real one."""
 
-    def __init__(self, config: Any) -> None:
-        vars(self)["real"] = config
+    def __init__(self, config: Any, weights: dict[str, Any]) -> None:
+        vars(self).update(real=config, _weights=weights)
 
     @property
     def _experts_implementation(self) -> Any:
-        return self.real._experts_implementation if is_disabled(self) else _IMPLEMENTATION
+        # The others would take stored codes for values.
+        is_plain = self._weights.get("down_proj" + SUFFIX) is None
+        return self.real._experts_implementation if is_plain and is_disabled(self) else _IMPLEMENTATION
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "real"), name)
@@ -72,7 +75,7 @@ class _Reading:
             and not has_hooks(value)
         )
         is_function = inspect.isroutine(value) and not inspect.ismethod(value)
-        if not (is_stateless or is_function or isinstance(value, (int, float))):
+        if not (is_stateless or is_function or isinstance(value, (int, float, type(None)))):
             raise TypeError(name)
         return value
 
@@ -130,7 +133,7 @@ class RegisteredExperts(Derived, ExpertsModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_real = name == "config" and not isinstance(value, _Choosing)
-        super().__setattr__(name, _Choosing(value) if is_real else value)
+        super().__setattr__(name, _Choosing(value, self._parameters) if is_real else value)
 
     def _own_state(self) -> dict[str, Any]:
         """Its attributes without what `_attach` has made."""
@@ -165,6 +168,16 @@ class RegisteredExperts(Derived, ExpertsModule):
         return f"FP8{type(self).__name__}"
 
 
+class CheckpointExperts(RegisteredExperts):
+    """Those that transformers builds for an FP8 checkpoint. They have a registry of their own."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _implementation(self, *args, **kwargs)
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+
 def _implementation(module: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
     if not isinstance(module, RegisteredExperts):
         raise ValueError(
@@ -174,6 +187,6 @@ def _implementation(module: Any, hidden_states: Tensor, *routing: Tensor, **name
     indices, weights = sorted((*routing, *named.values()), key=torch.is_floating_point) if named else routing
     own: Any = module
     stacks = module._stacks(own.has_gate, own.has_bias, own.is_transposed)
-    return module._mix(
-        hidden_states, indices, weights, stacks, own._apply_gate if own.has_gate else own.act_fn
-    )
+    gate = own._apply_gate if own.has_gate else own.act_fn
+    in_fp8 = stacks[0].scale_inv is None or not is_disabled(module)
+    return module._mix(hidden_states, indices, weights, stacks, gate, in_fp8=in_fp8)

@@ -13,8 +13,8 @@ from fuse8.torch._chain import steps
 from fuse8.torch._chain.autograd import run
 from fuse8.torch._chain.steps import Stack
 from fuse8.torch._checks import check_choice, check_tensor, check_types
-from fuse8.torch._distributed.all_gather import GatheredModule
 from fuse8.torch._experts import plain
+from fuse8.torch._frozen.storage import StorableModule, check_frozen, is_stored, scales_of
 from fuse8.torch._library import ACTIVATIONS, GATED_ACTIVATIONS, constant_to_compiler, result_dtype
 from fuse8.torch._nn.linear import checked_recipe
 from fuse8.torch._nn.parts import parameter
@@ -54,11 +54,12 @@ def _check(x: Tensor, indices: Tensor, weights: Tensor, up: Stack, down: Stack) 
         )
 
 
-class ExpertsModule(GatheredModule):
+class ExpertsModule(StorableModule):
     """Stacked weights under the names that transformers gives them, and a recipe."""
 
     _recipe: Recipe | None
-    _weight_names = ("gate_up_proj", "up_proj", "down_proj")
+    # While adapters act on stored stacks: for each, the stack's name and the two factors.
+    _adapters: tuple[tuple[str, Tensor, Tensor], ...] = ()
 
     @property
     def recipe(self) -> Recipe | None:
@@ -82,10 +83,15 @@ class ExpertsModule(GatheredModule):
 
     def _stacks(self, is_gated: bool, has_bias: bool, transposed: bool) -> list[Stack]:
         names = "gate_up_proj" if is_gated else "up_proj", "down_proj"
-        return [
-            Stack(parameter(self, n), parameter(self, f"{n}_bias") if has_bias else None, transposed)
-            for n in names
-        ]
+        return [self._stack(name, has_bias, transposed) for name in names]
+
+    def _stack(self, name: str, has_bias: bool, transposed: bool) -> Stack:
+        weight, bias = parameter(self, name), parameter(self, f"{name}_bias") if has_bias else None
+        if (scales := scales_of(self, name)) is None:
+            return Stack(weight, bias, transposed)
+        check_frozen("Experts", name, weight)
+        adapters = [(a, b) for own, a, b in self._adapters if own == name]
+        return Stack(weight, bias, transposed, scales.float(), adapters)
 
     def _mix(
         self,
@@ -106,17 +112,19 @@ class ExpertsModule(GatheredModule):
             y = plain.mix(x_rows, choices[0], choices[1], up, down, gate)
             return y.to(dtype).reshape(*x.shape[:-1], down.outputs)
         states, known = [self._fp8], self._known_gate()
-        if known is not None and down.outputs == up.inputs:
+        if known is not None and down.outputs == up.inputs and not self._adapters:
             whole = steps.experts(indices, weights, up, down, *known)
             return run("Experts", x, up.inputs, [whole], dtype, states)[0]
         first, second = steps.expert_linear(indices, None, up), steps.expert_linear(indices, weights, down)
         hidden = run("Experts", x, up.inputs, [first], result_dtype(x), states)[0]
+        hidden = plain.add_adapters(hidden, x, indices, None, up)
         width = indices.shape[-1] * down.inputs
         activated = gate(hidden.reshape(-1, up.outputs)).reshape(*x.shape[:-1], width)
-        return run("Experts", activated, width, [second], dtype, states)[0]
+        y = run("Experts", activated, width, [second], dtype, states)[0]
+        return plain.add_adapters(y, activated, indices, weights, down)
 
     def extra_repr(self) -> str:
-        return f"recipe={self._recipe and self._recipe.name!r}"
+        return f"recipe={self._recipe and self._recipe.name!r}" + ", stored=True" * is_stored(self)
 
 
 class Experts(ExpertsModule):
@@ -161,6 +169,8 @@ class Experts(ExpertsModule):
 
     def reset_parameters(self) -> None:
         """Each expert starts as `torch.nn.Linear` would."""
+        if is_stored(self):
+            raise ValueError("Experts: reset_parameters needs weights in high precision, but they are stored")
         for stack in self._stacks(self.activation in GATED_ACTIVATIONS, True, False):
             for tensor in stack.tensors:
                 nn.init.uniform_(tensor, -(stack.inputs**-0.5), stack.inputs**-0.5)

@@ -1,4 +1,4 @@
-"""Experts in high precision: PyTorch's grouped GEMMs between fuse8's gather and its sum."""
+"""Experts, or their adapters, in high precision: PyTorch's grouped GEMMs between fuse8's gather and sum."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fuse8 import _core
 from fuse8.torch._chain.steps import Stack
+from fuse8.torch._frozen.storage import decode
 from fuse8.torch._library import constant_to_compiler, operator
 
 _GROUP_ROWS = 128
@@ -72,36 +73,77 @@ def _has_grouped_mm(cuda_index: int) -> bool:
     )
 
 
-def _multiply(x: Tensor, layer: Stack, ends: Tensor) -> Tensor:
-    """The rows after the last group may hold anything."""
-    weight = (layer.weight if layer.transposed else layer.weight.mT).to(x.dtype)
-    is_aligned = layer.inputs % 8 == 0 and layer.outputs % 8 == 0
-    if x.dtype == torch.bfloat16 and is_aligned and _has_grouped_mm(x.get_device()):
-        return torch._grouped_mm(x, weight, ends)
-    *groups, rest = x.tensor_split(ends.tolist())
-    return torch.cat([*map(torch.mm, groups, weight.unbind()), rest.new_zeros(len(rest), layer.outputs)])
+def _values(layer: Stack, dtype: torch.dtype) -> Tensor:
+    weight = (
+        layer.weight.to(dtype) if layer.scale_inv is None else decode(layer.weight, layer.scale_inv, dtype)
+    )
+    for left, right in layer.adapters:
+        weight = torch.baddbmm(weight, left.to(dtype), right.to(dtype))
+    return weight
+
+
+class _Rows:
+    """The tokens' choices, sorted by expert. The rows after the last group may hold anything."""
+
+    def __init__(self, indices: Tensor, experts: int) -> None:
+        tables = _route(indices, experts)
+        self._routing, self._experts = (tables, *indices.shape, experts), experts
+        counts = tables[: 4 * (experts + 1)].view(torch.int32).diff()
+        self._ends = (_whole_groups(counts) * _GROUP_ROWS).cumsum(0, dtype=torch.int32)
+        count = (_whole_groups(indices.numel()) + experts) * _GROUP_ROWS
+        places = torch.arange(count, dtype=torch.int32, device=indices.device)
+        self._owners = torch.bucketize(places, self._ends, right=True)
+
+    def gather(self, x: Tensor, per_choice: bool) -> Tensor:
+        return _gather(x, *self._routing, per_choice)  # type: ignore[no-any-return]
+
+    def combine(self, rows: Tensor, per_choice: bool) -> Tensor:
+        return _combine(rows, *self._routing, per_choice)  # type: ignore[no-any-return]
+
+    def in_use(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.where(self._owners[:, None] < self._experts, values, 0).to(dtype)
+
+    def biases(self, bias: Tensor, dtype: torch.dtype) -> Tensor:
+        owners = self._owners.clamp(max=self._experts - 1)
+        return self.in_use(torch.nn.functional.embedding(owners, bias.float()), dtype)
+
+    def multiply(self, x: Tensor, layer: Stack) -> Tensor:
+        weight = _values(layer, x.dtype) if layer.transposed else _values(layer, x.dtype).mT
+        is_aligned = layer.inputs % 8 == 0 and layer.outputs % 8 == 0
+        if x.dtype == torch.bfloat16 and is_aligned and _has_grouped_mm(x.get_device()):
+            return torch._grouped_mm(x, weight, self._ends)
+        *groups, rest = x.tensor_split(self._ends.tolist())
+        return torch.cat([*map(torch.mm, groups, weight.unbind()), rest.new_zeros(len(rest), layer.outputs)])
 
 
 def mix(
     x: Tensor, indices: Tensor, weights: Tensor, up: Stack, down: Stack, gate: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`x`, `indices` and `weights` are matrices."""
-    experts = up.weight.shape[0]
-    tables = _route(indices, experts)
-    routing = tables, *indices.shape, experts
-    counts = tables[: 4 * (experts + 1)].view(torch.int32).diff()
-    ends = (_whole_groups(counts) * _GROUP_ROWS).cumsum(0, dtype=torch.int32)
-    rows = _gather(x, *routing, False)
-    owners = torch.bucketize(torch.arange(len(rows), dtype=torch.int32, device=x.device), ends, right=True)
+    rows, dtype = _Rows(indices, up.weight.shape[0]), x.dtype
+    hidden = rows.in_use(rows.multiply(rows.gather(x, False), up), dtype)
+    factors = rows.in_use(rows.gather(weights, True), dtype)
+    activated = gate(hidden if up.bias is None else hidden + rows.biases(up.bias, dtype))
+    y = rows.multiply(rows.in_use(activated * factors, dtype), down)
+    return rows.combine(y if down.bias is None else y + rows.biases(down.bias, dtype) * factors, False)
 
-    def in_use(values: Tensor) -> Tensor:
-        return torch.where(owners[:, None] < experts, values, 0).to(x.dtype)
 
-    def biases(bias: Tensor) -> Tensor:
-        return in_use(torch.nn.functional.embedding(owners.clamp(max=experts - 1), bias.float()))
-
-    hidden = in_use(_multiply(rows, up, ends))
-    factors = in_use(_gather(weights, *routing, True))
-    y = _multiply(in_use(gate(hidden if up.bias is None else hidden + biases(up.bias)) * factors), down, ends)
-    combined: Tensor = _combine(y if down.bias is None else y + biases(down.bias) * factors, *routing, False)
-    return combined
+def add_adapters(y: Tensor, x: Tensor, indices: Tensor, weights: Tensor | None, layer: Stack) -> Tensor:
+    """To `y`, which `expert_linear` has made of the other arguments."""
+    if not layer.adapters:
+        return y
+    # Several are one of their joint rank. Zeros align that for the grouped GEMM.
+    lefts, rights = zip(
+        *[(left.to(y.dtype), right.to(y.dtype).mT) for left, right in layer.adapters], strict=True
+    )
+    rank = sum(left.shape[2] for left in lefts)
+    left, right = (
+        torch.nn.functional.pad(torch.cat(own, 2), (0, -rank % 16)).contiguous() for own in (lefts, rights)
+    )
+    a, b = (left, right) if layer.transposed else (right, left)
+    rows, combines = _Rows(indices.reshape(-1, indices.shape[-1]), len(a)), weights is not None
+    gathered = rows.gather(x.reshape(-1, x.shape[-1]).to(y.dtype), combines)
+    hidden = rows.in_use(rows.multiply(gathered, Stack(a, None, True)), y.dtype)
+    if weights is not None:
+        hidden = hidden * rows.in_use(rows.gather(weights.reshape(-1, weights.shape[-1]), True), y.dtype)
+    return y + rows.combine(rows.multiply(hidden, Stack(b, None, False)), not combines).view(y.shape)

@@ -13,7 +13,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from fuse8.torch._convert import recognize
 from fuse8.torch._experts.hugging_face import RegisteredExperts, asks_registry
-from fuse8.torch._frozen.storage import SCALES
+from fuse8.torch._frozen.storage import SUFFIX
 from fuse8.torch._library import BLOCK
 from fuse8.torch._nn.linear import FP8Module, Linear
 
@@ -77,7 +77,7 @@ def select(model: Any, state: dict[str, Tensor]) -> tuple[list[list[str]], list[
     for path, module in model.named_modules(remove_duplicate=False):
         name = without_wrappers(path)
         keys = [f"{name}.{own}" for own, p in module.named_parameters(recurse=False) if p.dim() > 1]
-        keys = [key for key in keys if not key.endswith(SCALES)]
+        keys = [key for key in keys if not key.endswith(SUFFIX)]
         is_layer = keys and (isinstance(module, nn.Linear) or not module._modules)
         if not is_layer and not name.endswith(".experts"):
             continue

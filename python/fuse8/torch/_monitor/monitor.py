@@ -10,6 +10,7 @@ from torch import nn
 from fuse8.torch._checks import check_choice
 from fuse8.torch._convert.report import check_model
 from fuse8.torch._experts.module import ExpertsModule
+from fuse8.torch._frozen.storage import weights_of
 from fuse8.torch._library import E4M3, E5M2
 from fuse8.torch._monitor.recorder import ROLES, Group, Recorder, recorders
 from fuse8.torch._nn.linear import FP8Module
@@ -149,8 +150,7 @@ def monitor(model: nn.Module) -> Monitor:
         if isinstance(module, FP8Module):
             layers[name or "(the model)"] = module, "weight"
         elif isinstance(module, ExpertsModule):
-            stacks = [key for key in module._weight_names if key in module._parameters]
-            layers |= {f"{name}.{key}".lstrip("."): (module, key) for key in stacks}
+            layers |= {f"{name}.{key}".lstrip("."): (module, key) for key in weights_of(module)}
     if not layers:
         raise ValueError(
             f"monitor: model is a {type(model).__name__} with no FP8 layer, but it needs one; convert it"

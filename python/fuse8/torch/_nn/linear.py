@@ -7,15 +7,16 @@ from torch import Tensor, nn
 
 from fuse8.torch._chain import steps
 from fuse8.torch._chain.autograd import run
+from fuse8.torch._checkpoint.entries import CheckpointedModule
 from fuse8.torch._checks import check_types
-from fuse8.torch._frozen.storage import SCALES, StorableModule, is_stored
+from fuse8.torch._frozen.storage import SCALES, StorableModule, check_frozen, decode, is_stored
 from fuse8.torch._library import result_dtype
 from fuse8.torch._nn.parts import has_hooks, is_distributed, parameter
 from fuse8.torch._recipes import Recipe, to_recipe
 from fuse8.torch._state.contexts import is_disabled
 
 
-class FP8Module(StorableModule):
+class FP8Module(StorableModule, CheckpointedModule):
     """Makes a module with a weight and a bias an FP8 layer. It comes first among the bases."""
 
     _transposed = False
@@ -34,7 +35,7 @@ class FP8Module(StorableModule):
             return own
         weight, bias = parameter(self, "weight"), parameter(self, "bias")
         if is_off:
-            weight = self._plain_weight(input.dtype)
+            weight = decode(weight, parameter(self, SCALES), input.dtype)
             return nn.functional.linear(input, weight.t() if self._transposed else weight, bias)
         if is_distributed(input, weight):
             from fuse8.torch._distributed import shards
@@ -50,11 +51,7 @@ class FP8Module(StorableModule):
         scales = self._parameters.get(SCALES)
         if scales is None:
             return steps.linear(weight, bias, self._transposed)
-        if weight.requires_grad:
-            raise ValueError(
-                "Linear: weight requires a gradient, but one that is stored in FP8 must stay frozen; to "
-                "train it, convert again without store_frozen"
-            )
+        check_frozen("Linear", "weight", weight)
         return steps.linear(weight, bias, self._transposed, scales.float())
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
