@@ -35,6 +35,17 @@ def values(state, name):
     return codes.float() * spread[: codes.shape[0], : codes.shape[1]]
 
 
+def load_both_ways(folder, device):
+    """An FP8 checkpoint as transformers loads it without a GPU, and with one."""
+    for has_gpu in (False, True):
+        with (
+            mock.patch("torch.cuda.is_available", return_value=has_gpu),
+            mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        ):
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        yield model.to(device).train()
+
+
 def frozen(device, family="Llama", **options):
     return build(family, device, **options).requires_grad_(False)
 
@@ -242,14 +253,8 @@ def test_an_export_keeps_the_stored_values(device, tmp_path):
 @pytest.mark.parametrize("lora_first", [True, False])
 def test_an_fp8_checkpoint_keeps_its_bytes(lora_first, device, tmp_path):
     f8.export_fp8(build("Llama", **WIDE), tmp_path)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    with mock.patch("torch.cuda.is_available", return_value=False):
-        plain = with_lora(load(tmp_path).to(device).train())
-    with (
-        mock.patch("torch.cuda.is_available", return_value=True),
-        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
-    ):
-        base = load(tmp_path).to(device).train()
+    decoded, base = load_both_ways(tmp_path, device)
+    plain = with_lora(decoded)
     layer, recipe = (
         base.get_submodule(UP),
         f8.SpeculativeScaling(emulate=usable("block", device).emulate),

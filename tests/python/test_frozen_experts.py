@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from test_experts import inputs, step
+from test_frozen import load_both_ways
 from torch import nn
 from torch_families import MIXTURES, build, gradients, loss_of
 from torch_support import E4M3, assert_same, chains, compiled, error, grouped, raw
@@ -275,14 +276,8 @@ def test_a_monitor_sees_the_inputs(device):
 @pytest.mark.parametrize("stacks", [STACKS, ()])
 def test_an_fp8_checkpoints_experts_keep_their_bytes(stacks, lora_first, device, tmp_path):
     f8.export_fp8(build("Qwen3Moe", **WIDE), tmp_path)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    with mock.patch("torch.cuda.is_available", return_value=False):
-        plain = with_lora(load(tmp_path).to(device).train(), stacks)
-    with (
-        mock.patch("torch.cuda.is_available", return_value=True),
-        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
-    ):
-        base = load(tmp_path).to(device).train()
+    decoded, base = load_both_ways(tmp_path, device)
+    plain = with_lora(decoded, stacks)
     experts, recipe = (
         base.get_submodule(EXPERTS),
         f8.SpeculativeScaling(emulate=grouped("block", device).emulate),
