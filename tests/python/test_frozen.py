@@ -201,11 +201,12 @@ def test_the_model_is_freed_at_once(device):
     assert alive() is None
 
 
-def test_an_adapter_is_saved_loaded_and_merged(device, tmp_path):
+@pytest.mark.parametrize("through_meta", [False, True])
+def test_an_adapter_is_saved_loaded_and_merged(through_meta, device, tmp_path):
     base = frozen(device)
     model = stored(with_lora(copy.deepcopy(base)), device)
     model.save_pretrained(tmp_path)
-    loaded = peft.PeftModel.from_pretrained(stored(base, device), tmp_path)
+    loaded = peft.PeftModel.from_pretrained(stored(base, device), tmp_path, low_cpu_mem_usage=through_meta)
     assert loss_of("Llama", loaded) == loss_of("Llama", model)
     wrapper = model.get_base_model().get_submodule(UP)
     wanted = values(wrapper.state_dict(), "base_layer") + wrapper.get_delta_weight("default")

@@ -95,6 +95,9 @@ def test_refusals(device):
         layer.reset_parameters()
     with pytest.raises(ValueError, match="gate_up_proj requires a gradient, but one that is stored in FP8"):
         layer.requires_grad_()(*inputs(device))
+    nn.utils.parametrize.register_parametrization(layer.requires_grad_(False), "down_proj", nn.Identity())
+    with pytest.raises(ValueError, match="down_proj is parametrized, but one that is stored in FP8"):
+        layer(*inputs(device))
 
 
 class Reader(nn.Module):
@@ -195,6 +198,14 @@ def test_the_terms_of_several_adapters_are_exact(routing, dtype, device):
 
 
 @needs_stacks
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adapted_experts_under_torch_export(dtype, device):
+    model = stored(with_lora(Mixing(own_experts(device)), modules=()), device).get_base_model().to(dtype)
+    arguments = inputs(device, dtype=dtype)
+    assert_same(torch.export.export(model, arguments).module()(*arguments), model(*arguments))
+
+
+@needs_stacks
 def test_adapted_experts_are_checkpointed_copied_and_saved(device, tmp_path):
     base = frozen("Mixtral", device)
     model = stored(with_lora(copy.deepcopy(base)), device)
@@ -216,6 +227,9 @@ def test_checkpoints_of_either_kind_load(device):
         twin = stored(frozen("Mixtral", device), device)
         twin.load_state_dict(state)
         assert_same_bytes(twin.state_dict(), model.state_dict())
+    with pytest.raises(RuntimeError, match=r"Missing key.*down_proj_scale_inv"):
+        twin.load_state_dict({k: v for k, v in model.state_dict().items() if "proj_scale_inv" not in k})
+    assert twin.get_submodule(EXPERTS).down_proj.dtype == E4M3
     f8.convert(plain).load_state_dict(model.state_dict())
     assert_same(
         plain.get_submodule(EXPERTS).down_proj.data, values(model.state_dict(), f"{EXPERTS}.down_proj")

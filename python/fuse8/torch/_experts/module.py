@@ -89,7 +89,7 @@ class ExpertsModule(StorableModule):
         weight, bias = parameter(self, name), parameter(self, f"{name}_bias") if has_bias else None
         if (scales := scales_of(self, name)) is None:
             return Stack(weight, bias, transposed)
-        check_frozen("Experts", name, weight)
+        check_frozen("Experts", self, name)
         adapters = [(a, b) for own, a, b in self._adapters if own == name]
         return Stack(weight, bias, transposed, scales.float(), adapters)
 

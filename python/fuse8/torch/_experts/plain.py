@@ -113,7 +113,9 @@ class _Rows:
         if x.dtype == torch.bfloat16 and is_aligned and _has_grouped_mm(x.get_device()):
             return torch._grouped_mm(x, weight, self._ends)
         *groups, rest = x.tensor_split(self._ends.tolist())
-        return torch.cat([*map(torch.mm, groups, weight.unbind()), rest.new_zeros(len(rest), layer.outputs)])
+        return torch.cat(
+            [*map(torch.mm, groups, weight.unbind()), rest.new_zeros(rest.shape[0], layer.outputs)]
+        )
 
 
 def mix(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fuse8.torch._frozen import stack_adapters
 from fuse8.torch._frozen.storage import (
+    DEQUANTIZE,
     SCALES,
     STACKS,
     SUFFIX,
@@ -21,12 +22,10 @@ from fuse8.torch._frozen.storage import (
     weights_of,
     whole,
 )
+from fuse8.torch._library import HIGH_PRECISION
 from fuse8.torch._nn.parts import is_distributed
 
-_OF_CHECKPOINT = (
-    "its base layer is of an FP8 checkpoint, but it must be in high precision; load the model with "
-    "FineGrainedFP8Config(dequantize=True)"
-)
+_OF_CHECKPOINT = f"its base layer is of an FP8 checkpoint, but it must be in high precision; {DEQUANTIZE}"
 
 
 class _Method:
@@ -127,7 +126,8 @@ def _stored_experts(model: nn.Module) -> dict[str, Any]:
 def _load(model: nn.Module, own: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Experts that a state_dict has in high precision beside stored weights stay so, and lose nothing."""
     for key, experts in _stored_experts(model).items() if any(k.endswith(SCALES) for k in state_dict) else ():
-        is_plain = prefix + key in state_dict and prefix + key + SUFFIX not in state_dict
+        dtype = getattr(state_dict.get(prefix + key), "dtype", None)
+        is_plain = dtype in HIGH_PRECISION and prefix + key + SUFFIX not in state_dict
         if is_plain and not is_distributed(experts.down_proj):
             experts._restore()
     own(state_dict, prefix, *rest)

@@ -18,6 +18,7 @@ from fuse8.torch._tensor import Cast, Quantized
 SUFFIX = "_scale_inv"
 SCALES = "weight" + SUFFIX
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
+DEQUANTIZE = "load the model with FineGrainedFP8Config(dequantize=True)"
 
 
 def blocks_of(weight: Tensor) -> list[int]:
@@ -87,12 +88,13 @@ def is_restorable(module: Any) -> bool:
     return is_stored(module) and module._plain_dtype is not None
 
 
-def check_frozen(operation: str, name: str, weight: Tensor) -> None:
-    if weight.requires_grad:
-        raise ValueError(
-            f"{operation}: {name} requires a gradient, but one that is stored in FP8 must stay frozen; to "
-            "train it, convert again without store_frozen"
-        )
+def check_frozen(operation: str, layer: "StorableModule", name: str) -> None:
+    weight = layer._parameters.get(name)
+    if weight is not None and not weight.requires_grad:
+        return
+    fault = "is parametrized" if weight is None else "requires a gradient"
+    remedy = "convert again without store_frozen" if layer._plain_dtype else DEQUANTIZE
+    raise ValueError(f"{operation}: {name} {fault}, but one that is stored in FP8 must stay frozen; {remedy}")
 
 
 class StorableModule(GatheredModule):
@@ -107,7 +109,8 @@ class StorableModule(GatheredModule):
     def _store(self, name: str, codes: Tensor, scales: Tensor) -> None:
         weight = getattr(self, name)
         self._plain_dtype, weight.grad, weight.data = weight.dtype, None, codes
-        self.register_parameter(name + SUFFIX, nn.Parameter(scales, requires_grad=False))
+        # Loaders patch `register_parameter` to put what it gets on the meta device.
+        self._parameters[name + SUFFIX] = nn.Parameter(scales, requires_grad=False)
 
     def _encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         return encode(weight, getattr(self._fp8.recipe, "power_of_two", True))

@@ -51,7 +51,7 @@ class FP8Module(StorableModule, CheckpointedModule):
         scales = self._parameters.get(SCALES)
         if scales is None:
             return steps.linear(weight, bias, self._transposed)
-        check_frozen("Linear", "weight", weight)
+        check_frozen("Linear", self, "weight")
         return steps.linear(weight, bias, self._transposed, scales.float())
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
