@@ -29,6 +29,8 @@ from released.write import (
 from torch_support import assert_same, error, step
 
 import fuse8.torch as f8
+from fuse8.torch._chain.autograd import NO_RECIPE
+from fuse8.torch._library import ACTIVATIONS
 
 # Another order of summation can flip the odd FP8 rounding. The GPU's less exact accumulation flips many.
 TOLERANCES = {"cpu": 0.01, "cuda": 0.2}
@@ -302,3 +304,25 @@ def test_experts_and_frozen_weights_take_the_released_step(pickled, name):
         model.load_state_dict(stored("state"))
     assert_same(model.state_dict(), stored("state"))
     assert_near(write_frozen_and_experts.step(model), stored("next"))
+
+
+INDICES, ONES = torch.zeros(4, 1, dtype=torch.int64), torch.ones(4, 1)
+# Steps as programs that were exported earlier describe them, with their tensors and their result on ones.
+EXPORTED_STEPS = [
+    (["linear", [8], False, False, 1.0], [torch.ones(8, 8)], 8),
+    (["linear", [8], False, False, 1.0, False, [[8, 0.5]]], [torch.ones(8, 8)] * 3, 40),
+    (["expert_linear", 1, 1, False, False, 8, False], [INDICES, torch.ones(1, 8, 8)], 8),
+    (
+        ["experts", 1, 1, False, False, 8, ACTIVATIONS["relu"], 0],
+        [INDICES, ONES, *[torch.ones(1, 8, 8)] * 2],
+        64,
+    ),
+]
+
+
+@pytest.mark.parametrize(("fields", "own", "wanted"), EXPORTED_STEPS)
+def test_the_steps_of_exported_programs_still_run(fields, own, wanted):
+    tensors = [torch.ones(4, 8), *own]
+    inputs = [(str(tensor.dtype), tensor.dim(), False) for tensor in tensors]
+    text = json.dumps(["block", 8, [fields], NO_RECIPE, "torch.float32", inputs, False])
+    torch.testing.assert_close(torch.ops.fuse8.chain(tensors, [], text)[0], torch.full((4, 8), float(wanted)))
