@@ -88,13 +88,9 @@ class Tape {
     const std::size_t first = next_, count = step.outputs.size();
     next_ += step.bias ? 2 * count : count;
     Dense weight = stacked(first, count, step.transposed ? step.outputs[0] : x_.cols);
-    for (std::size_t k = 0, row = 0; step.stored && k < count; row += inputs_[first + k++].rows) {
-      const Dense& scales = inputs_[next_++];
-      for (Index i = 0; i < inputs_[first + k].rows; ++i) {
-        for (Index j = 0; j < weight.cols; ++j)
-          weight.at(static_cast<Index>(row) + i, j) *= scales.at(i / 128, j / 128);
-      }
-    }
+    auto place = weight.values.begin();
+    for (std::size_t k = 0; step.stored && k < count; ++k)
+      place = std::ranges::copy(stack_at(first + k, 1, true).values, place).out;
     if (step.transposed) weight = transposed(weight);
     // Adapters need the input and the gradient in memory, and those are what is cast.
     const bool has_a = std::ranges::any_of(

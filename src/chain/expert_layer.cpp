@@ -57,11 +57,7 @@ ExpertLayer::ExpertLayer(const step::Mixture& mixture, bool stored, const std::s
     bias_ = planner.add_parameter(prefix + "bias", mixture.experts, outputs);
     bias_has_grad_ = planner.has_grad(*bias_);
   }
-  if (stored) {
-    stored_scales_ =
-        planner.add_constant({prefix + "scale_inv", mixture.experts * numerics::ceil_div(rows, kChunk),
-                              numerics::ceil_div(cols, kChunk), DType::F32});
-  }
+  if (stored) stored_scales_ = add_stored_scales(planner, prefix + "scale_inv", weight_, mixture.experts);
   if (input_has_grad) planner.read_in_backward(weight_);
   if (has_grads()) scales_ = planner.save_fixed((kRoles + mixture.experts) * sizeof(numerics::TensorScale));
   index_ = planner.add_linear(0, 1, mixture.experts);

@@ -48,6 +48,12 @@ void check_stored(const Planner& planner, const Format& format) {
                  name_of(scaling_of(format)));
 }
 
+std::size_t add_stored_scales(Planner& planner, const std::string& name, std::size_t weight, int experts) {
+  const ChainTensor& codes = planner.plan.inputs[weight];
+  return planner.add_constant({name, experts * numerics::ceil_div(codes.rows / experts, kChunk),
+                               numerics::ceil_div(codes.cols, kChunk), DType::F32});
+}
+
 Operand StoredWeights::part(Pass& pass, std::size_t k) const {
   return as_it_lies(pass, {format_, parts_[k].rows, parts_[k].cols}, parts_[k], scales_[k]);
 }

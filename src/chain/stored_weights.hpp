@@ -8,6 +8,8 @@
 namespace fuse8::chain {
 
 void check_stored(const Planner& planner, const Format& format);
+// Declares the inverse scales of that input, which may be a stack.
+std::size_t add_stored_scales(Planner& planner, const std::string& name, std::size_t weight, int experts = 1);
 
 class StoredWeights {
  public:

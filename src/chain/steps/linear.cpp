@@ -132,11 +132,8 @@ class LinearStep final : public PlannedStep {
       const std::size_t place = planner.add_parameter(name("bias", k), 1, step_.outputs[k]);
       bias_grad_ = bias_grad_ || planner.has_grad(place);
     }
-    for (std::size_t k = 0; step_.stored && k < count(); ++k) {
-      const ChainTensor& weight = planner.plan.inputs[first_weight_ + k];
-      planner.add_constant({name("scale_inv", k), numerics::ceil_div(weight.rows, kChunk),
-                            numerics::ceil_div(weight.cols, kChunk), DType::F32});
-    }
+    for (std::size_t k = 0; step_.stored && k < count(); ++k)
+      add_stored_scales(planner, name("scale_inv", k), first_weight_ + k);
   }
 
   // The weights are kind 0. The biases and then the scales follow, if there are any.

@@ -16,13 +16,13 @@ from fuse8.torch._chain.autograd import NO_RECIPE, call
 from fuse8.torch._chain.steps import base_count
 
 _SWITCHES = {"_set_grad_enabled", "_enter_autocast", "_exit_autocast"}
-# The tensors that a step takes, from its fields.
+# The tensors that a step takes, from its fields. A program exported by an earlier release lacks `stored`.
 _TENSOR_COUNTS: dict[str, Callable[[Any], int]] = {
     "norm": lambda fields: 1 + fields[3],
     "linear": base_count,
     "activation": lambda fields: 0,
-    "experts": lambda fields: 4 + 2 * (fields[3] + fields[8]),
-    "expert_linear": lambda fields: 2 + fields[3] + fields[6] + fields[7],
+    "experts": lambda fields: 4 + 2 * (fields[3] + sum(fields[8:])),
+    "expert_linear": lambda fields: 2 + fields[3] + sum(fields[6:]),
 }
 
 

@@ -188,5 +188,4 @@ def _implementation(module: Any, hidden_states: Tensor, *routing: Tensor, **name
     own: Any = module
     stacks = module._stacks(own.has_gate, own.has_bias, own.is_transposed)
     gate = own._apply_gate if own.has_gate else own.act_fn
-    in_fp8 = stacks[0].scale_inv is None or not is_disabled(module)
-    return module._mix(hidden_states, indices, weights, stacks, gate, in_fp8=in_fp8)
+    return module._mix(hidden_states, indices, weights, stacks, gate, in_fp8=not is_disabled(module))

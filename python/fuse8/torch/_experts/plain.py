@@ -19,6 +19,11 @@ def _whole_groups(rows: Any) -> Any:
     return (rows + _GROUP_ROWS - 1) // _GROUP_ROWS
 
 
+def _padded_rows(choices: Any, experts: int) -> Any:
+    """Enough for any routing."""
+    return (_whole_groups(choices) + experts) * _GROUP_ROWS
+
+
 @operator("route(Tensor indices, int experts) -> Tensor")
 def _route(launch: bool, indices: Tensor, experts: int) -> Tensor:
     tokens, top_k = indices.shape[0], int(indices.shape[1])
@@ -33,9 +38,7 @@ def _route(launch: bool, indices: Tensor, experts: int) -> Tensor:
 def _gather(
     launch: bool, x: Tensor, tables: Tensor, tokens: int, top_k: int, experts: int, per_choice: bool
 ) -> Tensor:
-    out = x.new_empty(
-        (_whole_groups(tokens * top_k) + experts) * _GROUP_ROWS, x.shape[1] // (top_k if per_choice else 1)
-    )
+    out = x.new_empty(_padded_rows(tokens * top_k, experts), x.shape[1] // (top_k if per_choice else 1))
     if launch:
         _core.gather((tokens, top_k, experts), tables, x, per_choice, out)
     return out
@@ -90,8 +93,9 @@ class _Rows:
         self._routing, self._experts = (tables, *indices.shape, experts), experts
         counts = tables[: 4 * (experts + 1)].view(torch.int32).diff()
         self._ends = (_whole_groups(counts) * _GROUP_ROWS).cumsum(0, dtype=torch.int32)
-        count = (_whole_groups(indices.numel()) + experts) * _GROUP_ROWS
-        places = torch.arange(count, dtype=torch.int32, device=indices.device)
+        places = torch.arange(
+            _padded_rows(indices.numel(), experts), dtype=torch.int32, device=indices.device
+        )
         self._owners = torch.bucketize(places, self._ends, right=True)
 
     def gather(self, x: Tensor, per_choice: bool) -> Tensor:
@@ -108,7 +112,8 @@ class _Rows:
         return self.in_use(torch.nn.functional.embedding(owners, bias.float()), dtype)
 
     def multiply(self, x: Tensor, layer: Stack) -> Tensor:
-        weight = _values(layer, x.dtype) if layer.transposed else _values(layer, x.dtype).mT
+        weight = _values(layer, x.dtype)
+        weight = weight if layer.transposed else weight.mT
         is_aligned = layer.inputs % 8 == 0 and layer.outputs % 8 == 0
         if x.dtype == torch.bfloat16 and is_aligned and _has_grouped_mm(x.get_device()):
             return torch._grouped_mm(x, weight, self._ends)

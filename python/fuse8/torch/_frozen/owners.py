@@ -13,8 +13,8 @@ from fuse8.torch._frozen import stack_adapters
 from fuse8.torch._frozen.storage import (
     DEQUANTIZE,
     SCALES,
-    STACKS,
     SUFFIX,
+    WEIGHTS,
     decode,
     is_restorable,
     is_stored,
@@ -101,7 +101,7 @@ def with_plain_weights(model: nn.Module, state_dict: dict[str, Tensor]) -> dict[
     """The weights that fuse8 stored go back to high precision, on the host, which has room for them."""
     state = dict(state_dict)
     dtypes = [layer._plain_dtype for layer in model.modules() if is_restorable(layer)]
-    ends = tuple(name + SUFFIX for name in ("weight", *STACKS))
+    ends = tuple(name + SUFFIX for name in WEIGHTS)
     for key in [key for key in state if key.endswith(ends) and dtypes]:
         weight = key.removesuffix(SUFFIX)
         state[weight] = decode(whole(state[weight]), whole(state.pop(key)), dtypes[0]).cpu()  # type: ignore[arg-type]

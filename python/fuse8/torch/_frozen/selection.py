@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from fuse8.torch._frozen.owners import reads_weight
-from fuse8.torch._frozen.storage import STACKS, blocks_of, is_restorable, scales_of, weights_of
+from fuse8.torch._frozen.storage import WEIGHTS, blocks_of, is_restorable, scales_of, weights_of
 from fuse8.torch._library import BLOCK, E4M3, HIGH_PRECISION
 from fuse8.torch._nn.parts import is_distributed, origin
 
@@ -39,7 +39,7 @@ def _find_parts_read(kind: type) -> frozenset[tuple[str, str]]:
         (first.argval, second.argval)
         for method in filter(inspect.isfunction, methods)
         for first, second in itertools.pairwise(dis.get_instructions(method))
-        if first.opname == second.opname == "LOAD_ATTR" and second.argval in ("weight", *STACKS)
+        if first.opname == second.opname == "LOAD_ATTR" and second.argval in WEIGHTS
     )
 
 

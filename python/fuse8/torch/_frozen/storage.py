@@ -18,6 +18,7 @@ from fuse8.torch._tensor import Cast, Quantized
 SUFFIX = "_scale_inv"
 SCALES = "weight" + SUFFIX
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
+WEIGHTS = ("weight", *STACKS)
 DEQUANTIZE = "load the model with FineGrainedFP8Config(dequantize=True)"
 
 
@@ -72,9 +73,7 @@ def scales_of(module: nn.Module, name: str) -> Any:
 
 def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
     """Those of its own parameters that have a name under which fuse8 stores one."""
-    return {
-        name: weight for name in ("weight", *STACKS) if (weight := module._parameters.get(name)) is not None
-    }
+    return {name: weight for name in WEIGHTS if (weight := module._parameters.get(name)) is not None}
 
 
 def is_stored(module: Any) -> bool:
@@ -101,7 +100,7 @@ class StorableModule(GatheredModule):
     """A layer whose weights may be stored so, all or none. Casts of the model and loads keep them right."""
 
     _plain_dtype: torch.dtype | None = None  # What the weights had, if fuse8 stored them.
-    _weight_names = tuple(name + end for name in ("weight", *STACKS) for end in ("", SUFFIX))
+    _weight_names = tuple(name + end for name in WEIGHTS for end in ("", SUFFIX))
 
     def _shard_class(self, ranks: int) -> type[Shard] | None:
         return Shard if is_stored(self) else super()._shard_class(ranks)
