@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "harness/dense.hpp"
 #include "harness/draws.hpp"
 #include "harness/rotary.hpp"
 #include "harness/target.hpp"
@@ -155,6 +156,31 @@ TEST_P(Grouped, LargeGemmsMatchFp64) {
                                {many, GroupedAlong::Depth, {}, {}, 24, 40, false, 128}}) {
     Arena arena(device());
     check_grouped_gemm(arena, spec);
+  }
+}
+
+// Terms of one sign are the worst case, since the tensor cores truncate. docs/recipes.md has the figures.
+TEST_P(Grouped, FastAccumulationEndsAtItsDepth) {
+  constexpr int kTerms = 32768;
+  constexpr Index kSide = 16;
+  Dice dice(1, 0);
+  Arena arena(device());
+  const Matrix& x =
+      arena.dense_input("x", DType::E4M3, {kSide, kTerms})
+          .set(reference::tabulate(kSide, kTerms, [&](Index, Index) { return dice.between(0, 448); }).values);
+  const Quantized operand{{}, x.view(), as_scales(arena.dense_input("scale", DType::F32, {}).set({1}))};
+  const reference::Dense values = to_dense(x);
+  const reference::Dense wanted = reference::tabulate(kSide, kSide, [&](Index i, Index j) {
+    const double* const row = &values.values[i * kTerms];
+    return std::inner_product(row, row + kTerms, &values.values[j * kTerms], 0.0);
+  });
+  for (const auto& [depth, most] : {std::pair{0, 0.004}, {512, 0.01}, {2048, 0.045}}) {
+    const Matrix& out = arena.dense_output("out", DType::BF16, {kSide, kSide});
+    GroupedGemm args{make_groups(arena, {kTerms}), GroupedAlong::Depth, operand, operand, out.view()};
+    args.fast_accumulation_depth = depth;
+    args.emulate = !has_grouped_gemm({}, {}, device());
+    grouped_gemm(args, {.workspace = arena.workspace(grouped_gemm_workspace_size(args))});
+    EXPECT_LT(distance(out, wanted), most) << "at a depth of " << depth;
   }
 }
 
