@@ -167,9 +167,8 @@ def test_a_block_with_adapted_experts_is_captured_and_compiles(device):
     wanted = gradients("Qwen3Moe", model, use_cache=False)
     found = chains(lambda: loss_of("Qwen3Moe", model))
     assert found[:5] == [*MIXTURES["Qwen3Moe"][2][:3], "expert_linear", "expert_linear"]
-    base.model.layers[0] = compiled(base.model.layers[0], device)
-    results = gradients("Qwen3Moe", model, use_cache=False)
-    assert_near({key.replace("_orig_mod.", ""): value for key, value in results.items()}, wanted, 0.2)
+    base.model.layers[0].compile(fullgraph=True)  # By Inductor on the CPU too, since it chooses strides.
+    assert_near(gradients("Qwen3Moe", model, use_cache=False), wanted, 0.2)
 
 
 class Mixing(nn.Module):

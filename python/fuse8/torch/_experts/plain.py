@@ -69,6 +69,15 @@ _register_gradient("gather", _combine)
 _register_gradient("combine", _gather)
 
 
+@operator("contiguous(Tensor x) -> Tensor", differentiable=True)
+def _contiguous(_launch: bool, x: Tensor) -> Tensor:
+    """Inductor ignores the method, and may then give a grouped GEMM strides that it refuses."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+torch.library.register_autograd("fuse8::contiguous", lambda _, grad: grad)
+
+
 @constant_to_compiler
 def _has_grouped_mm(cuda_index: int) -> bool:
     return torch.__version__ >= "2.9" or (
@@ -145,7 +154,7 @@ def add_adapters(y: Tensor, x: Tensor, indices: Tensor, weights: Tensor | None, 
     )
     rank = sum(left.shape[2] for left in lefts)
     left, right = (
-        torch.nn.functional.pad(torch.cat(own, 2), (0, -rank % 16)).contiguous() for own in (lefts, rights)
+        _contiguous(torch.nn.functional.pad(torch.cat(own, 2), (0, -rank % 16))) for own in (lefts, rights)
     )
     a, b = (left, right) if layer.transposed else (right, left)
     rows, combines = _Rows(indices.reshape(-1, indices.shape[-1]), len(a)), weights is not None
