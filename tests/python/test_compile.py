@@ -1,10 +1,16 @@
 import copy
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch import config as autograd_config
+from torch._inductor import config as inductor_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+from torch_families import build, gradients, loss_of
 from torch_support import assert_same, compiled, growing_batches, needs_cuda, step, train, two_blocks, usable
 
 import fuse8.torch as f8
@@ -86,3 +92,55 @@ def test_a_traced_backward_pass_updates_at_the_next_forward_pass():
         for _ in range(2):
             graph(torch.full((4, 32), 14.0))
     assert layer.fp8_scale[0] == 32
+
+
+@pytest.fixture
+def inductor():
+    """Counts the graphs that reach it, and compiles none."""
+    with mock.patch(
+        "torch._inductor.compile_fx.compile_fx", side_effect=lambda m, *_, **__: m.forward
+    ) as spy:
+        yield spy
+
+
+def with_compiled_layers(family, recipe, device, config=(), **options):
+    model = f8.convert(build(family, device, use_cache=False, **dict(config)), usable(recipe, device))
+    twin = copy.deepcopy(model)
+    for layer in getattr(twin, "model", twin.base_model).layers:
+        layer.compile(fullgraph=True, **options)
+    return twin, model
+
+
+@pytest.mark.parametrize("dynamic", [False, None])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma3", "GPTNeoX"])
+def test_a_wholly_fused_layer_skips_inductor_and_gives_the_same_bits(family, dynamic, device, inductor):
+    twin, model = with_compiled_layers(family, "delayed", device, dynamic=dynamic)
+    for length in (12, 20, 12):
+        assert_same(gradients(family, twin, length=length), gradients(family, model, length=length))
+    assert not inductor.called
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({"config": {"attn_implementation": "eager"}}, nullcontext()),
+        ({"mode": "max-autotune-no-cudagraphs"}, nullcontext()),
+        ({}, inductor_config.patch({"triton.cudagraphs": True})),
+        ({}, autograd_config.patch(activation_memory_budget=0.5)),
+    ],
+    ids=["work", "mode", "graphs", "budget"],
+)
+def test_inductor_gets_a_layer_with_work_left_or_any_setting(options, settings, inductor):
+    with settings:
+        loss_of("Llama", with_compiled_layers("Llama", "current", "cpu", **options)[0])
+    assert inductor.called
+
+
+def test_a_dispatch_mode_sees_the_chains_of_a_layer_that_skipped_inductor(inductor):
+    totals = []
+    for model in with_compiled_layers("Llama", "current", "cpu"):
+        gradients("Llama", model)
+        with torch.compiler.set_stance("eager_on_recompile"), FlopCounterMode(display=False) as counter:
+            gradients("Llama", model)
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] and not inductor.called

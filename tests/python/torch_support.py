@@ -46,6 +46,8 @@ def name_of(recipe):
 def compiled(model, device, **options):
     """Inductor needs a C++ compiler and much time on the CPU, so there it runs only on request."""
     inductor = device == "cuda" or os.environ.get("FUSE8_TEST_INDUCTOR") == "1"
+    if inductor and "mode" not in options:
+        options["options"] = {"epilogue_fusion": True}  # With no option, a fused block would skip it.
     return torch.compile(model, fullgraph=True, backend="inductor" if inductor else "aot_eager", **options)
 
 

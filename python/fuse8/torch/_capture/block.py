@@ -73,7 +73,7 @@ def capture_of(block: Any, parts: list[nn.Module], create: bool = False) -> Any:
 
 @constant_to_compiler
 def _join_compilation() -> None:
-    from fuse8.torch._capture.capture import rewrite_current_graph
+    from fuse8.torch._capture.compiler import rewrite_current_graph
 
     rewrite_current_graph()
 

@@ -19,6 +19,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule, Node
 
 from fuse8.torch._capture import guards, nodes, strides
+from fuse8.torch._capture.chains import Chain
 from fuse8.torch._capture.rewrite import depends_on_strides, rewrite
 from fuse8.torch._chain.autograd import fixed_call
 
@@ -113,30 +114,13 @@ class _Backend:
         self._capture.chains = {name: chain.kinds for chain in chains for name in chain.modules}
         names = map(_work_of, module.graph.nodes)
         self._capture.left = list(dict.fromkeys(name for name in names if name not in _NOT_WORK))
-        for chain in chains:
-            if chain.node.graph is module.graph:
-                chain.node.target = fixed_call()
-        module.recompile()
-        return module.forward
+        return as_function(module, chains)
 
 
-class _Rewriting:
-    """A user's back end, behind the rewriting."""
-
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
-    def __call__(self, module: GraphModule, inputs: Any) -> Any:
-        rewrite(module)
-        return self._backend(module, inputs)
-
-
-def rewrite_current_graph() -> None:
-    """While Dynamo traces a block for `torch.compile`: has its graph rewritten before it is compiled."""
-    output = InstructionTranslator.current_tx().output
-    is_ours = output.root_tx.f_code.co_filename == __file__
-    if not is_ours and not output.export and not isinstance(output.compiler_fn, _Rewriting):
-        output.compiler_fn = _Rewriting(output.compiler_fn)
+def as_function(module: GraphModule, chains: Sequence[Chain]) -> Callable[..., Any]:
+    """The rewritten graph, to be run eagerly behind Dynamo's guards."""
+    for chain in chains:
+        if chain.node.graph is module.graph:
+            chain.node.target = fixed_call()
+    module.recompile()
+    return module.forward

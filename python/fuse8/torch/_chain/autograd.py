@@ -248,12 +248,12 @@ def call(
 
 
 def fixed_call() -> Any:
-    """`call` for one place in a graph that no tracer runs, and whose guards fix the plan."""
+    """`call` for one place in a graph whose guards fix the plan."""
     plan: Plan | None = None
 
     def chain(described: tuple[Any, ...], tensors: list[Tensor], keys: list[Tensor], hands_on: bool) -> Any:
         nonlocal plan
-        if plan is not None:
+        if plan is not None and not torch._C._len_torch_dispatch_stack():
             return _apply((plan, keys, None, hands_on), *tensors)
         if are_plain(tensors):
             plan = _plan(*described, _inputs(tensors), torch.is_grad_enabled())
