@@ -1,4 +1,4 @@
-"""Random inputs for a kernel's case, as in cli/operands.cpp."""
+"""Random inputs for a kernel's case, as in cli/problems/."""
 
 import torch
 from torch import Tensor

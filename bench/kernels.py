@@ -4,22 +4,18 @@ import argparse
 import os
 import subprocess
 import tempfile
-from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.contenders import CONTENDERS
-from bench.pool import Job, Pool, Setup
+from bench.pool import Job, Setup, run_jobs
 from bench.results import HEADLINE, Cell, InputError, Run, shape_of
 
 PEERS = ("eager", "liger", "compile")
 TOOL_OPTIONS = ("cases", "shapes", "widths", "input", "output")
 CPU_CASES = ("ln_fwd", "ln_bwd", "cast_t")
 LIGER_OPS = ("norm_forward", "norm_backward", "gated_grad")
-SECONDS = 150
-# Timing begins after this share of the limit at the latest. Late tuners then take turns with it on the card.
-WARMING_SHARE = 1 / 3
+SECONDS = 500
 # Keeps freed memory in glibc's heap. Otherwise PyTorch would pay for page faults and fuse8 would not.
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -65,7 +61,6 @@ def takes_part(peer: str, cell: Cell, options: argparse.Namespace) -> bool:
 
 
 def plan(run: Run, options: argparse.Namespace) -> list[Job]:
-    """In the order of importance, which decides what a time limit cuts."""
     jobs = []
     for peer in options.peers:
         for own in (cell for cell in run.select(provider="fuse8") if takes_part(peer, cell, options)):
@@ -74,7 +69,7 @@ def plan(run: Run, options: argparse.Namespace) -> list[Job]:
             process = peer, {"compile": own["case"], "liger": case.op, "eager": ""}[peer]
             cell = {key: own[key] for key in ("case", "group", "rows", "cols", "shapes", "bytes", "copy_us")}
             jobs.append(Job(case, CONTENDERS[peer], process, cell | {"provider": peer}))
-    return sorted(jobs, key=lambda job: (shape_of(job.cell) != HEADLINE, job.cell["shapes"] != "regular"))
+    return jobs
 
 
 def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
@@ -89,19 +84,5 @@ def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
     setup = Setup(
         "bench.kernel_trial:KernelTrial", options.device, threads=run.header["processors"] if on_cpu else 1
     )
-    with closing(Pool(run, jobs, setup, options)) as pool:
-        # Eager compiles nothing, and one shape loads most of a case's kernels.
-        eager = {job.case: job for job in jobs if job.cell["provider"] == "eager"}
-        others = [job for job in jobs if job.cell["provider"] != "eager"]
-        warming = pool.start_warming([*eager.values(), *others], share=1)
-        wait(warming.values(), WARMING_SHARE * options.time_limit)
-        waiting = list(jobs)
-        while waiting:
-            wait({warming[job.process] for job in waiting}, return_when=FIRST_COMPLETED)
-            job = next(job for job in waiting if warming[job.process].done())
-            waiting.remove(job)
-            pool.record(job, pool.ask(job, "measure"))
-            if waiting and waiting[0].contender != job.contender:
-                run.save(options.json)
-        pool.profile(jobs if options.profile else ())
+    run_jobs(run, jobs, setup, options, options.profile > 0)
     return run, faults

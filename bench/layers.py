@@ -1,17 +1,14 @@
 """Times fuse8's PyTorch layers beside BF16 and torchao, forward and backward."""
 
 import argparse
-import math
-from contextlib import closing
 from dataclasses import dataclass, replace
 
-from bench.contenders import CONTENDERS, RECIPES
-from bench.pool import Job, Pool, Setup
+from bench.contenders import RECIPES
+from bench.pool import contest, run_training
 from bench.results import Run
 from bench.targets import Target, misses
 
 SECONDS, ROUNDS = 400, 5
-WARMING_SHARE = 0.6  # Of the time limit, so that a compilation that hangs leaves time for the rest.
 
 
 @dataclass(frozen=True)
@@ -54,42 +51,17 @@ CASES = {
 ENTRANTS = dict.fromkeys(name for layer in CASES.values() for name in layer.contenders)
 
 
-def plan(case: str, options: argparse.Namespace) -> list[Job]:
-    layer = CASES[case].tiny() if options.tiny or options.device == "cpu" else CASES[case]
-    cell = {"case": case, "group": "layer", "title": layer.title(), "tokens": layer.batch * layer.sequence}
-    # An eager contender keeps one process throughout. Each compiled model has its own, to save time.
-    return [
-        Job(layer, CONTENDERS[name], (name, CONTENDERS[name].compiled and case), cell | {"provider": name})
-        for name in layer.contenders
-        if name in options.contenders
-    ]
-
-
-def compare(pool: Pool, jobs: list[Job], rounds: int) -> None:
-    facts = {job: pool.ask(job, "measure") for job in jobs}
-    for round_ in range(rounds):
-        # Both ways round, so that nobody always follows the contender that heats the card most.
-        for job in reversed(jobs) if round_ % 2 else jobs:
-            facts[job] |= pool.ask(job, "take_turn")
-
-    samples = {job.cell["provider"]: found.pop("sample", None) for job, found in facts.items()}
-    for job, found in facts.items():
-        if job.is_alive() and (plain := samples.get("bf16")):
-            found["gradient_error"] = math.dist(samples[job.cell["provider"]], plain) / math.hypot(*plain)
-        pool.record(job, found)
-        pool.unload(job)
-
-
 def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
-    run = Run({"device": "", "versions": {}})
-    comparisons = [plan(case, options) for case in options.cases]
-    jobs = [job for comparison in comparisons for job in comparison]
-    setup = Setup("bench.layer_trial:LayerTrial", options.device, compile_threads=4)
-    with closing(Pool(run, jobs, setup, options)) as pool:
-        pool.warm(jobs, WARMING_SHARE)
-        for comparison in comparisons:
-            compare(pool, comparison, options.rounds)
-            run.save(options.json)
-        pool.profile(job for job in jobs if options.profile and job.contender.library == "fuse8")
+    jobs = []
+    for case in options.cases:
+        layer = CASES[case].tiny() if options.tiny or options.device == "cpu" else CASES[case]
+        cell = {
+            "case": case,
+            "group": "layer",
+            "title": layer.title(),
+            "tokens": layer.batch * layer.sequence,
+        }
+        jobs += contest(layer, cell, [name for name in layer.contenders if name in options.contenders])
+    run = run_training("bench.layer_trial:LayerTrial", jobs, options, options.profile > 0)
     targets = [([case], target) for case in options.cases for target in CASES[case].targets]
     return run, misses(run, targets) if options.check else []

@@ -9,16 +9,20 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bench.contenders import Contender
+from bench.contenders import CONTENDERS, Contender
 from bench.results import Cell, InputError, Run, place_of
 
 SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+# So that one that hangs leaves time for the rest: compiling's share of the time limit, and one measurement's.
+WARMING_SHARE, MEASURING_SHARE = 0.5, 0.15
+CORES = len(os.sched_getaffinity(0))
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,6 @@ class Setup:
     trial: str  # The subclass of `Trial`, as module:class.
     device: str
     rounds: int = 1
-    compile_threads: int = 1
     threads: int = 1
 
 
@@ -44,15 +47,15 @@ class Job:
         return bool(self.cell.get("status", "passed") == "passed")
 
 
-def _work(pipe: Connection, setup: Setup, compiles: bool, lock_path: str) -> None:
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(setup.compile_threads if compiles else 1))
+def _work(pipe: Connection, setup: Setup, compiles: bool, threads: int, lock_path: str) -> None:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads if compiles else 1))
     from bench.worker import Worker
 
     Worker(setup, compiles, lock_path).serve(pipe)
 
 
 class Pool:
-    """Adds the jobs' cells to a run and fills them in. A `share` is one of the time limit."""
+    """Adds the jobs' cells to a run and fills them in."""
 
     def __init__(self, run: Run, jobs: list[Job], setup: Setup, options: argparse.Namespace) -> None:
         if not jobs:
@@ -61,35 +64,49 @@ class Pool:
         self._deadline = self._start + options.time_limit
         self._lock_file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._workers: dict[Hashable, tuple[multiprocessing.process.BaseProcess, Connection]] = {}
+        self._processes = {job.process: [own for own in jobs if own.process == job.process] for job in jobs}
+        self._threads = max(
+            CORES // max(sum(own[0].contender.compiled for own in self._processes.values()), 1), 1
+        )
         run.extend(job.cell for job in jobs)
         run.save(options.json)  # Shows now whether it can be written.
 
-    def start_warming(self, jobs: list[Job], share: float, at_once: int = 0) -> dict[Hashable, Future[None]]:
-        """Processes start in the order of their first jobs."""
-        deadline, header = self._start + share * self._options.time_limit, self._run.header
+    def warm(self) -> None:
+        """Waits until every worker is idle, so that none disturbs a timing."""
+        deadline, header = self._start + WARMING_SHARE * self._options.time_limit, self._run.header
 
-        def warm(process: Hashable) -> None:
-            own = [job for job in jobs if job.process == process]
-            for job in own:
+        def warm(jobs: list[Job]) -> None:
+            for job in jobs:
                 if found := self.ask(job, "warm", deadline - time.monotonic()):
                     header["device"] = header["device"] or found["device"]
                     header["versions"] |= found["versions"]
-            if not any(job.is_alive() for job in own):
-                self.kill(process)
 
-        processes = dict.fromkeys(job.process for job in jobs)
-        self._say(f"warming {len(processes)} processes")
-        # No `with`, which would wait for every compilation after an interrupt.
-        threads = ThreadPoolExecutor(at_once or len(processes))
-        return {process: threads.submit(warm, process) for process in processes}
-
-    def warm(self, jobs: list[Job], share: float, at_once: int = 0) -> None:
-        """Waits until every worker is idle, so that none disturbs a timing."""
-        for future in self.start_warming(jobs, share, at_once).values():
-            future.result()
-        if not self._run.header["device"]:
+        self._say(f"warming {len(self._processes)} processes")
+        # The longest compilations first. No `with`, which would wait for all of them after an interrupt.
+        order = sorted(
+            self._processes.values(),
+            key=lambda own: (own[0].contender.library != "torchao", not own[0].contender.compiled),
+        )
+        list(ThreadPoolExecutor(CORES).map(warm, order))
+        if not header["device"]:
             raise InputError(f"no contender runs on --device {self._options.device}")
         self._say(self._run.describe())
+
+    def measure(self, profiles: bool) -> None:
+        """Gives each process the card in turn."""
+        seconds = MEASURING_SHARE * self._options.time_limit
+        for process, jobs in self._processes.items():
+            for job in jobs:
+                if figures := self.ask(job, "measure", seconds):
+                    job.cell |= {"status": "passed"} | figures
+                    self._say(f"{job}: {job.cell['status']}, {job.cell['time_us']:,.1f} us")
+                self._run.save(self._options.json)
+            # A process launches kernels more slowly once it has been profiled. The last job is still loaded.
+            for job in reversed(jobs) if profiles else ():
+                job.cell |= self.ask(job, "profile", seconds)
+            if process in self._workers:  # A killed one gives its memory back too late for the next.
+                self._call(jobs[0], "unload", math.inf)
+            self.kill(process)
 
     def ask(self, job: Job, method: str, seconds: float = math.inf) -> Cell:
         """The answer, which is empty once the job has failed. Its time stands if only the profile fails."""
@@ -100,20 +117,6 @@ class Pool:
         self._say(f"{job}: '{method}' {failure['status']}: {failure['message']}")
         job.cell |= {"profile_error": answer["error"]} if method == "profile" else failure
         return {}
-
-    def record(self, job: Job, figures: Cell) -> None:
-        if job.is_alive():
-            job.cell |= {"status": "passed"} | figures
-            self._say(f"{job}: {job.cell['status']}, {job.cell['time_us']:,.1f} us")
-
-    def profile(self, jobs: Iterable[Job], seconds: float = math.inf) -> None:
-        """Comes last, because a process launches kernels more slowly once it has been profiled."""
-        for job in jobs:
-            job.cell |= self.ask(job, "profile", seconds)
-
-    def unload(self, job: Job) -> None:
-        if job.process in self._workers:
-            self._call(job, "unload", math.inf)
 
     def kill(self, process: Hashable) -> None:
         if worker := self._workers.pop(process, None):
@@ -145,7 +148,7 @@ class Pool:
 
     def _spawn(self, job: Job) -> tuple[multiprocessing.process.BaseProcess, Connection]:
         pipe, other_end = SPAWN.Pipe()
-        arguments = other_end, self._setup, job.contender.compiled, self._lock_file.name
+        arguments = other_end, self._setup, job.contender.compiled, self._threads, self._lock_file.name
         process = SPAWN.Process(target=_work, args=arguments)
         process.start()
         other_end.close()
@@ -154,3 +157,28 @@ class Pool:
 
     def _say(self, text: str) -> None:
         print(f"[{time.monotonic() - self._start:3.0f} s] {text}\n", end="", flush=True)
+
+
+def run_jobs(run: Run, jobs: list[Job], setup: Setup, options: argparse.Namespace, profiles: bool) -> None:
+    with closing(Pool(run, jobs, setup, options)) as pool:
+        pool.warm()
+        pool.measure(profiles)
+
+
+def run_training(trial: str, jobs: list[Job], options: argparse.Namespace, profiles: bool) -> Run:
+    run = Run({"device": "", "versions": {}})
+    run_jobs(run, jobs, Setup(trial, options.device, options.rounds), options, profiles)
+    return run
+
+
+def contest(case: object, cell: Cell, names: list[str]) -> list[Job]:
+    """A process for each compiled contender, then one for all the eager ones."""
+    return [
+        Job(
+            case,
+            CONTENDERS[name],
+            (cell["case"], CONTENDERS[name].compiled and name),
+            cell | {"provider": name},
+        )
+        for name in sorted(names, key=lambda name: not CONTENDERS[name].compiled)
+    ]

@@ -1,8 +1,6 @@
 """Builds one contender's model, and measures its training step."""
 
 import gc
-import math
-import statistics
 from dataclasses import replace
 
 import torch
@@ -16,9 +14,9 @@ from bench.contenders import Contender
 from bench.pool import Job, Setup
 from bench.results import Cell
 from bench.steps import Model
-from bench.trial import Trial, compile_options, convert_with_torchao, empty_cache
+from bench.trial import TrainingTrial, compile_options, convert_with_torchao, empty_cache
 
-ROUND_US, HOST_TOKENS = 200_000, 256
+HOST_TOKENS = 256
 UNUSED = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
 
 
@@ -57,15 +55,14 @@ def compiles_loss(contender: Contender) -> bool:
     return contender.compiled and contender.library != "fuse8"
 
 
-class StepTrial(Trial):
+class StepTrial(TrainingTrial):
     def __init__(self, job: Job, setup: Setup, eager_loss: bool = False) -> None:
         super().__init__(job, setup)
         self._graphs = counters["stats"]["unique_graphs"]
-        self._leftover = torch.cuda.memory_allocated() if self.on_gpu else 0
         self._network = build(job.case, job.contender, setup.device)
         if compiles_loss(job.contender) and not eager_loss:
             self._network.loss_function = torch.compile(ForCausalLMLoss, **compile_options(setup.device))
-        self._parameters = [weight for weight in self._network.parameters() if weight.requires_grad]
+        self.leaves = [weight for weight in self._network.parameters() if weight.requires_grad]
         self._tokens = draw_tokens(job.case, setup.device)
         self.step()  # Compiles, fills the allocator's cache, and gives fuse8 its guesses of the scales.
 
@@ -89,37 +86,17 @@ class StepTrial(Trial):
             if "out of memory" not in str(error):
                 raise
 
-    def step(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+    def forward_and_backward(self) -> None:
         loss = self._network(input_ids=self._tokens, labels=self._tokens).loss
         loss.backward()
         self._loss = loss.detach()
 
     def measure(self) -> Cell:
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        steps = math.ceil(ROUND_US / self.time(1))
-        rounds = [self.time(steps) for _ in range(self.setup.rounds)]
-        figures: Cell = {"time_us": statistics.median(rounds), "rounds_us": rounds}
-        if self.on_gpu:
-            figures["peak_bytes"] = torch.cuda.max_memory_allocated() - self._leftover
-            figures["leftover_gib"] = self._leftover // 2**28 / 4  # Less is the libraries' workspaces.
-
-        norms = [torch.linalg.vector_norm(weight.grad, dtype=torch.float32) for weight in self._parameters]
-        figures |= {"loss": self._loss.item(), "gradient_norm": torch.stack(norms).norm().item()}
-        if not math.isfinite(figures["loss"] + figures["gradient_norm"]):
-            raise ArithmeticError("the loss or a gradient is not finite")
-        if self.job.contender.compiled:
-            figures["recompiles"] = counters["stats"]["unique_graphs"] - self._graphs
-            figures["graph_breaks"] = sum(counters["graph_break"].values())
-        else:  # A compiled model would compile again for the short step.
-            figures["host_us"] = self._host_us()
-        return figures
-
-    def _host_us(self) -> float:
-        """The time to enqueue a short step. A full one fills the queue, and launches then wait."""
+        figures = super().measure() | {"loss": self._loss.item()}
+        if self.job.contender.compiled:  # It would compile again for the short step.
+            recompiles = counters["stats"]["unique_graphs"] - self._graphs
+            return figures | {"recompiles": recompiles, "graph_breaks": sum(counters["graph_break"].values())}
         tokens, self._tokens = self._tokens, self._tokens[:1, :HOST_TOKENS]
-        times = [self.time(1, wait=False) for _ in range(4)]
+        figures["host_us"] = self.host_us()
         self._tokens = tokens
-        return statistics.median(times[1:])
+        return figures

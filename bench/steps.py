@@ -1,21 +1,15 @@
 """Times whole training steps of transformers models with fuse8, beside BF16 and torchao."""
 
 import argparse
-import itertools
-import os
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bench.contenders import CONTENDERS
-from bench.pool import Job, Pool, Setup
+from bench.pool import contest, run_training
 from bench.results import Run
 from bench.targets import Target, misses
 
 SECONDS, ROUNDS = 540, 3
-# So that one that hangs leaves time for the rest: compiling's share of the time limit, and one measurement's.
-WARMING_SHARE, MEASURING_SHARE = 0.5, 0.15
 _HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size", *_HEADS)
 TINY = dict(zip(SIZES, (64, 128, 3, 96, 2, 2, 32), strict=True))
@@ -98,37 +92,13 @@ def targets(models: dict[str, Model]) -> list[tuple[list[str], Target]]:
     return [*found, (dense, Target(("fuse8",), YARDSTICK, 1.2))] if dense else found
 
 
-def plan(case: str, model: Model, names: list[str]) -> list[Job]:
-    """A process for each compiled contender, then one for all the eager ones."""
-    cell = {"case": case, "group": "step", "title": model.title, "tokens": model.batch * model.sequence}
-    return [
-        Job(model, CONTENDERS[name], (case, CONTENDERS[name].compiled and name), cell | {"provider": name})
-        for name in sorted(names, key=lambda name: not CONTENDERS[name].compiled)
-        if name in (WITH_LORA if model.lora_rank else IN_FULL)
-    ]
-
-
 def measure(options: argparse.Namespace) -> tuple[Run, list[str]]:
-    run = Run({"device": "", "versions": {}})
-    models = {}
+    models, jobs = {}, []
     for case in options.cases:
         model = CASES[case].tiny() if options.tiny or options.device == "cpu" else CASES[case]
-        models[case] = model.with_layers(options.layers) if options.layers else model
-    jobs = [job for case, model in models.items() for job in plan(case, model, options.contenders)]
-    cores, seconds = len(os.sched_getaffinity(0)), MEASURING_SHARE * options.time_limit
-    threads = max(cores // max(sum(job.contender.compiled for job in jobs), 1), 1)
-    setup = Setup("bench.step_trial:StepTrial", options.device, options.rounds, compile_threads=threads)
-    with closing(Pool(run, jobs, setup, options)) as pool:
-        # The longest compilations first.
-        order = sorted(jobs, key=lambda job: (job.contender.library != "torchao", not job.contender.compiled))
-        pool.warm(order, WARMING_SHARE, at_once=cores)
-        for process, members in itertools.groupby(jobs, lambda job: job.process):
-            group = list(members)
-            for job in group:
-                pool.record(job, pool.ask(job, "measure", seconds))
-                run.save(options.json)
-            # In reverse, because the last model is still loaded.
-            pool.profile(() if options.no_profile else reversed(group), seconds)
-            pool.unload(group[0])  # A killed process gives its memory back too late for the next one.
-            pool.kill(process)
+        model = models[case] = model.with_layers(options.layers) if options.layers else model
+        cell = {"case": case, "group": "step", "title": model.title, "tokens": model.batch * model.sequence}
+        entered = WITH_LORA if model.lora_rank else IN_FULL
+        jobs += contest(model, cell, [name for name in options.contenders if name in entered])
+    run = run_training("bench.step_trial:StepTrial", jobs, options, not options.no_profile)
     return run, misses(run, targets(models)) if options.check else []

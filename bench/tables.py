@@ -30,11 +30,9 @@ FIGURES = {
     "spread": ("Spread", 1, "{:.1%}"),
     "speed_up": ("Speed-up", 1, "{:.2f}×"),
     "peak_bytes": ("Peak GiB", 2**30, "{:.2f}"),
-    "activation_bytes": ("Saved activations, MiB", 2**20, "{:.1f}"),
-    "saved_bytes": ("With weight copies", 2**20, "{:.1f}"),
+    "saved_bytes": ("Saved MiB", 2**20, "{:.1f}"),
     "host_us": ("Host ms", 1e3, "{:.3f}"),
     **{kind: (title, 1e3, "{:.2f}") for kind, title in KINDS.items()},
-    "gradient_error": ("Gradient error", 1, "{:.1%}"),
     "loss": ("Loss", 1, "{:.3f}"),
     "gradient_norm": ("Gradient norm", 1, "{:.3f}"),
 }

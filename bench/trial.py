@@ -1,17 +1,20 @@
 """What the trials of all suites share: timing, profiling, and the making of peers."""
 
+import math
 import re
+import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bench.pool import Job, Setup
 from bench.results import Cell
 
+ROUND_US = 200_000
 # The first match counts. Inductor names a kernel after the operators around it, attention among them.
 # The grouped GEMMs' names are so long that they arrive mangled.
 KINDS = {
@@ -74,9 +77,6 @@ class Trial(ABC):
     @abstractmethod
     def measure(self) -> Cell: ...
 
-    def rest(self) -> None:  # noqa: B027
-        """Gives up what need not stay on the card between two calls."""
-
     def profile(self) -> Cell:
         """The kernels of one step. On the CPU, its outermost operators."""
         activities = torch.profiler.ProfilerActivity
@@ -102,3 +102,40 @@ class Trial(ABC):
         if self.on_gpu and wait:
             torch.cuda.synchronize()
         return 1e6 * (time.perf_counter() - start) / steps
+
+
+class TrainingTrial(Trial):
+    """Of a forward and a backward pass. A subclass builds its model after this constructor."""
+
+    leaves: list[Tensor]
+
+    def __init__(self, job: Job, setup: Setup) -> None:
+        super().__init__(job, setup)
+        torch.autograd.set_multithreading_enabled(not job.contender.one_thread)
+        self._leftover = torch.cuda.memory_allocated() if self.on_gpu else 0
+
+    @abstractmethod
+    def forward_and_backward(self) -> None: ...
+
+    def step(self) -> None:
+        for leaf in self.leaves:
+            leaf.grad = None
+        self.forward_and_backward()
+
+    def measure(self) -> Cell:
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        steps = math.ceil(ROUND_US / self.time(1))
+        rounds = [self.time(steps) for _ in range(self.setup.rounds)]
+        figures: Cell = {"time_us": statistics.median(rounds), "rounds_us": rounds}
+        if self.on_gpu:
+            figures["peak_bytes"] = torch.cuda.max_memory_allocated() - self._leftover
+            figures["leftover_gib"] = self._leftover // 2**28 / 4  # Less is the libraries' workspaces.
+        norms = [torch.linalg.vector_norm(leaf.grad, dtype=torch.float32) for leaf in self.leaves]
+        if not math.isfinite(norm := torch.stack(norms).norm().item()):
+            raise ArithmeticError("a gradient is not finite")
+        return figures | {"gradient_norm": norm}
+
+    def host_us(self) -> float:
+        """The time to enqueue a step, which must be short enough not to fill the queue."""
+        return statistics.median([self.time(1, wait=False) for _ in range(4)][1:])

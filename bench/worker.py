@@ -47,8 +47,6 @@ class Worker:
             except Exception as error:
                 answer = _failure(error)
             try:
-                if self._trial:
-                    self._trial.rest()
                 empty_cache()
             except RuntimeError as error:
                 answer, usable = answer if "error" in answer else _failure(error), False

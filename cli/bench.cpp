@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <fstream>
 #include <set>
+#include <utility>
 
 #include "cli/commands.hpp"
 #include "cli/gemms.hpp"

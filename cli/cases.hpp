@@ -15,7 +15,7 @@ using std::int64_t;
 // clang-format off
 enum class Op : std::uint8_t {
   NormForward, NormBackward, Transpose, Cast, CastMany, Activated, ActivationGrad, Gated, GatedGrad,
-  Rotary, RotaryGrad, QkNormBackward, LossForward, LossBackward, NormThenAdd,  // From here on, checked in whole rows.
+  Rotary, RotaryGrad, QkNormBackward, LossForward, LossBackward, NormThenAdd,
   CastGroups, Gather, RoutedGated, RoutedGatedGrad, Combine
 };
 // clang-format on
@@ -38,7 +38,6 @@ struct Case {
 
   [[nodiscard]] constexpr bool is_rotary() const { return op >= Op::Rotary && op <= Op::QkNormBackward; }
   [[nodiscard]] constexpr bool is_loss() const { return op == Op::LossForward || op == Op::LossBackward; }
-  [[nodiscard]] constexpr bool needs_whole_rows() const { return op >= Op::Rotary; }
   [[nodiscard]] constexpr bool is_routed() const { return op >= Op::CastGroups; }
   [[nodiscard]] constexpr bool is_norm() const { return op == Op::NormForward || op == Op::NormBackward; }
   [[nodiscard]] constexpr bool is_gated() const {

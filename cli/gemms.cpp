@@ -9,7 +9,6 @@
 #include <span>
 
 #include "cli/report.hpp"
-#include "cli/sample.hpp"
 #include "fuse8/system.hpp"
 
 namespace fuse8::cli {
@@ -89,12 +88,12 @@ class Trial {
       for (const int64_t last : {0, 1}) {
         const int64_t i = by_rows_ ? first + last * (count - 1) : last * (each - 1), j = last * (cols - 1);
         const auto line = [&](const View& x, int64_t row) {
-          return Sample{{row, 1, by_rows_ ? 0 : first, by_rows_ ? x.cols : count}, &machine_}(x).cells;
+          return machine_.read(x, row, by_rows_ ? 0 : first, {1, by_rows_ ? x.cols : count}).values;
         };
         const std::vector<double> a = line(args_.a.data, i),
                                   b = line(args_.b.data, by_rows_ ? group * cols + j : j);
         const double want = std::inner_product(a.begin(), a.end(), b.begin(), 0.0) * kScaleInv * kScaleInv;
-        const double got = Sample{{by_rows_ ? i : group * each + i, 1, j, 1}, &machine_}(args_.out).cells[0];
+        const double got = machine_.read(args_.out, by_rows_ ? i : group * each + i, j, {1, 1}).at(0, 0);
         // Of the sum's standard deviation, which is the size of a wrong one.
         if (!(std::fabs(got - want) <= 0.05 * std::sqrt(a.size()) * kScaleInv * kScaleInv))
           throw std::runtime_error(

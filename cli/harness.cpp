@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "cli/expected.hpp"
-#include "cli/routed.hpp"
+#include "cli/check.hpp"
 #include "fuse8/system.hpp"
 
 namespace fuse8::cli {
@@ -30,21 +29,23 @@ Harness::Harness(Machine& machine, Formats formats, bool times_host)
       formats_(formats),
       times_host_(times_host),
       arena_(machine.device, times_host ? 0 : 6 * machine.method.rotation_bytes),
-      native_(native_provider(machine, Backend::Native)) {}
+      scratch_(machine.device, kFirstWorkspaceBytes) {}
 
 void Harness::load(const Cell& cell) {
+  const Problem counted(*cell.test, cell.shape, formats_);
   loaded_ = {cell};
-  loaded_.bytes = least_bytes(*cell.test, cell.shape, formats_);
+  loaded_.bytes = counted.least_bytes();
   // First, because the copy uses the arena too.
   if (!times_host_) loaded_.copy_seconds = copy_seconds(loaded_.bytes);
 
-  Carver counter;
-  carve_set(counter, *cell.test, cell.shape, formats_);
-  sets_.resize(times_host_ ? 1 : set_count(counter.used));
-  Carver carver{arena_.reserve(sets_.size() * counter.used), machine_.device};
+  const std::size_t count = times_host_ ? 1 : set_count(counted.used);
+  std::byte* const base = arena_.reserve(count * counted.used);
   std::uint32_t seed = 0;
-  for (BufferSet& set : sets_) fill_inputs(set = carve_set(carver, *cell.test, cell.shape, formats_), seed);
-  plant_outliers(*cell.test, sets_.front());
+  sets_.clear();
+  for (std::size_t k = 0; k < count; ++k)
+    fill_inputs(
+        sets_.emplace_back(*cell.test, cell.shape, formats_, base + k * counted.used, machine_.device), seed);
+  plant_outliers(sets_.front());
 }
 
 Result Harness::measure(const Provider& provider) {
@@ -61,19 +62,19 @@ Result Harness::measure(const Provider& provider) {
 }
 
 void Harness::run_and_check(const Provider& provider, Result& result) {
-  const Case& c = *result.test;
-  const BufferSet& checked = sets_.front();
+  const Problem& checked = sets_.front();
   const auto fill = [&](Workspace region, int byte) {
-    if (region.bytes != 0)
+    if (region.data != nullptr && region.bytes != 0)
       fill_bytes(region.data, byte, region.bytes, machine_.device, {.stream = machine_.stream});
   };
-  fill(checked.outputs, kNanByte);
+  for (const View& view : checked.results) fill({view.data, bytes_of(view)}, kNanByte);
   // Current scaling must overwrite its amax; the others add to it.
-  fill(checked.amaxes, c.scaling == Scaling::Current ? kHugeByte : 0);
+  for (const Operands& o : checked.tensors)
+    fill({o.out.amax, sizeof(float)}, o.out.scale == nullptr ? kHugeByte : 0);
 
   std::vector<Call> calls(sets_.size());
   Call& first = calls.front();
-  result.first_call_seconds = wall_seconds([&] { first = provider.prepare(c, checked); });
+  result.first_call_seconds = wall_seconds([&] { first = provider.prepare(checked); });
   fill(first.workspace, kNanByte);
   support::synchronize(machine_.device);
   result.first_call_seconds += wall_seconds([&] {
@@ -81,7 +82,7 @@ void Harness::run_and_check(const Provider& provider, Result& result) {
     support::synchronize(machine_.device);
   });
   try {
-    check_outputs(machine_, c, checked, first.leeway);
+    check_outputs(machine_, checked, first.rounds_twice);
   } catch (const Mismatch& mismatch) {
     std::tie(result.status, result.message) = std::pair{Status::Failed, mismatch.what()};
   }
@@ -94,7 +95,7 @@ void Harness::run_and_check(const Provider& provider, Result& result) {
     });
     return;
   }
-  for (std::size_t k = 1; k < calls.size(); ++k) calls[k] = provider.prepare(c, sets_[k]);
+  for (std::size_t k = 1; k < calls.size(); ++k) calls[k] = provider.prepare(sets_[k]);
   result.seconds = time_rotation(calls.size(), [&](std::size_t k) { calls[k].run(); });
 }
 
@@ -134,10 +135,7 @@ double Harness::copy_seconds(std::size_t bytes) {
   }
 
   // Half the traffic is read and half is written.
-  const std::size_t length = (bytes + 31) / 32 * 16;
-  Carver counter;
-  counter.take(length);
-  const std::size_t stride = counter.used;
+  const std::size_t length = (bytes + 31) / 32 * 16, stride = (length + 255) / 256 * 256;
   const std::size_t sets = set_count(2 * stride);
   const std::size_t total = 2 * stride * sets;
   std::byte* const base = arena_.reserve(total);
@@ -154,25 +152,12 @@ double Harness::copy_seconds(std::size_t bytes) {
   return best;
 }
 
-void Harness::fill_inputs(const BufferSet& set, std::uint32_t& seed) {
-  for (const Operands& o : set.tensors) {
-    for (const View* input : {&o.x, &o.grad, &o.add, &o.gamma, &o.beta, &o.cos, &o.sin}) {
-      if (input->present()) machine_.fill_normal(*input, ++seed);
-    }
-  }
-  const Case& c = *loaded_.test;
-  Operands o = set.tensors.front();
-  support::copy_bytes(o.scale, &kScale, sizeof kScale, machine_.device);
-  if (c.is_routed()) return fill_routing(o, {machine_.stream});
-  std::vector<int64_t> labels;
-  for (int64_t row = 0; row < o.labels.rows; ++row) labels.push_back(label_of(row, o.x.cols));
-  if (c.is_loss())
-    support::copy_bytes(o.labels.data, labels.data(), labels.size() * sizeof(int64_t), machine_.device);
-  if (c.op != Op::NormBackward && c.op != Op::LossBackward) return;
-  // The forward pass gives the statistics. Its output goes where dx will, and a loss where its gradient is.
-  o.add = {};
-  if (c.is_loss()) o.out.rowwise = o.dloss;
-  native_.prepare({.op = c.is_loss() ? Op::LossForward : Op::NormForward, .norm = c.norm}, {{o}}).run();
+void Harness::fill_inputs(const Problem& problem, std::uint32_t& seed) {
+  for (const View& input : problem.inputs) machine_.fill_normal(input, ++seed);
+  support::copy_bytes(problem.scale, &kScale, sizeof kScale, machine_.device);
+  if (!problem.prepare) return;
+  const Operation rest = problem.prepare();
+  rest.run({machine_.stream, {scratch_.reserve(rest.workspace_bytes), rest.workspace_bytes}});
 }
 
 }  // namespace fuse8::cli

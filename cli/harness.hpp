@@ -51,17 +51,17 @@ class Harness {
   double time_rotation(std::size_t sets, const std::function<void(std::size_t)>& call);
   double time_host(const Work& call);
   double copy_seconds(std::size_t bytes);
-  void fill_inputs(const BufferSet& set, std::uint32_t& seed);
+  void fill_inputs(const Problem& problem, std::uint32_t& seed);
   void run_and_check(const Provider& provider, Result& result);
 
   Machine& machine_;
   Formats formats_;
   bool times_host_;
   Pool arena_;
-  Provider native_;
+  Pool scratch_;
   std::map<std::size_t, double> copy_seconds_;
   Result loaded_;  // What all results of the loaded cell share.
-  std::vector<BufferSet> sets_;
+  std::vector<Problem> sets_;
 };
 
 }  // namespace fuse8::cli

@@ -8,7 +8,6 @@
 #include <map>
 #include <random>
 
-#include "cli/cases.hpp"
 #include "fuse8/system.hpp"
 #include "support/reference.hpp"
 
@@ -72,6 +71,18 @@ class CpuMachine final : public Machine {
 };
 
 }  // namespace
+
+Dense Machine::read(const ConstView& view, int64_t row, int64_t col, Shape shape) {
+  ConstView part = view.columns(row * view.row_stride + col, shape.cols);
+  part.rows = shape.rows;
+  std::vector<std::byte> bytes(bytes_of(part));
+  fetch(part, bytes.data());
+  return reference::tabulate(shape.rows, shape.cols, [&](int64_t i, int64_t j) {
+    const int64_t k = i * shape.cols + j;
+    return view.dtype == DType::Byte ? reference::e8m0_value(std::to_integer<int>(bytes[k]))
+                                     : reference::load(bytes.data(), view.dtype, k);
+  });
+}
 
 std::unique_ptr<Machine> open_machine(const std::string& name) {
   const SystemInfo system = system_info();

@@ -7,11 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "cli/cases.hpp"
 #include "support/buffer.hpp"
+#include "support/dense.hpp"
 
 namespace fuse8::cli {
 
+using reference::Dense;
 using Work = std::function<void()>;
+
+inline std::size_t bytes_of(const ConstView& x) { return x.rows * x.cols * size_of(x.dtype); }
 
 struct Method {
   std::size_t rotation_bytes;  // The buffer sets together exceed this, so that caches start cold.
@@ -23,6 +28,9 @@ struct Method {
 class Machine {
  public:
   virtual ~Machine() = default;
+
+  // The rectangle that starts at (row, col). A Byte is an E8M0 scale.
+  Dense read(const ConstView& view, int64_t row, int64_t col, Shape shape);
 
   // Fills a dense matrix with standard normal values, all below 6 in magnitude.
   virtual void fill_normal(const View& view, std::uint32_t seed) = 0;

@@ -22,16 +22,19 @@ struct Peer {
 // Collects the library calls that make up one case.
 class CallBuilder : NvteHandles {
  public:
-  CallBuilder(Peer& peer, const Case& test, const Operands& operands)
-      : NvteHandles(peer.library), peer_(peer), c_(test), o_(operands) {}
+  CallBuilder(Peer& peer, const Problem& problem)
+      : NvteHandles(peer.library),
+        peer_(peer),
+        c_(problem.test),
+        o_(problem.tensors[0]),
+        scale_(problem.scale) {}
 
-  Call build(const BufferSet& set) {
-    call_.leeway.any_scale = true;  // Until a step takes a config.
+  Call build(const Problem& problem) {
     if (c_.op == Op::NormForward) add_forward();
     if (c_.op == Op::NormBackward) add_backward();
     if (c_.op == Op::Transpose) add_transpose();
     if (c_.op == Op::Cast) add_cast();
-    if (c_.op == Op::CastMany) add_cast_many(set);
+    if (c_.op == Op::CastMany) add_cast_many(problem);
     if (c_.op > Op::CastMany) add_activation();
     call_.run = [steps = steps_, handles = owned] {
       for (const Work& step : steps) step();
@@ -61,7 +64,7 @@ class CallBuilder : NvteHandles {
     steps_.push_back(step);
   }
 
-  NVTETensor result() { return output(o_.out, o_.scale); }
+  NVTETensor result() { return output(o_.out, scale_); }
 
   void add_norm_into(NVTETensor z) {
     const auto [x, gamma, rsigma] = std::array{matrix(o_.x), vector(o_.gamma), vector(o_.rsigma)};
@@ -80,11 +83,11 @@ class CallBuilder : NvteHandles {
     }
     // The norm writes high precision, and finds the amax if one is needed. A cast follows.
     Output between{.rowwise = o_.x, .amax = o_.out.amax};
-    between.rowwise.data = peer_.staging.reserve(o_.x.rows * o_.x.cols * size_of(o_.x.dtype));
+    between.rowwise.data = peer_.staging.reserve(bytes_of(o_.x));
     if (between.amax != nullptr) add(FUSE8_NVTE(nvte_memset), between.amax, 0, sizeof(float));
     add_norm_into(output(between, nullptr));
     add_quantize(matrix(between.rowwise));
-    call_.leeway.rounds_twice = true;
+    call_.rounds_twice = true;
   }
 
   void add_backward() {
@@ -92,7 +95,7 @@ class CallBuilder : NvteHandles {
         std::array{matrix(o_.grad), matrix(o_.x), matrix(o_.add), matrix(o_.out.rowwise)};
     const auto [mu, rsigma, gamma, dgamma, dbeta] =
         std::array{vector(o_.mu), vector(o_.rsigma), vector(o_.gamma), vector(o_.dgamma), vector(o_.dbias)};
-    call_.leeway.rounds_twice = c_.add;  // When the library hands the call to cuDNN.
+    call_.rounds_twice = c_.add;  // When the library hands the call to cuDNN.
     if (c_.norm == Norm::Layer) {
       c_.add ? add_queried<true>(FUSE8_NVTE(nvte_layernorm_bwd_add), dz, x, addend, mu, rsigma, gamma, dx,
                                  dgamma, dbeta)
@@ -104,7 +107,7 @@ class CallBuilder : NvteHandles {
   }
 
   void add_transpose() {
-    float* const scale_inv = c_.fp8 ? o_.scale : nullptr;
+    float* const scale_inv = c_.fp8 ? scale_ : nullptr;
     const auto [x, out] = std::array{matrix(o_.x, scale_inv), matrix(o_.out.columnwise, scale_inv)};
     c_.dbias ? add_queried(FUSE8_NVTE(nvte_fp8_transpose_dbias), x, out, vector(o_.dbias))
              : add(FUSE8_NVTE(nvte_transpose), x, out);
@@ -113,13 +116,12 @@ class CallBuilder : NvteHandles {
   // Under current scaling the amax is known by now, and the cast must not look for it again.
   void add_quantize(NVTETensor x) {
     NVTEQuantizationConfig rule = config(o_.out.rule);
-    call_.leeway.any_scale = false;
     Output out = o_.out;
     if (c_.scaling == Scaling::Current) {
       add(FUSE8_NVTE(nvte_compute_scale_from_amax), result(), rule);
       out.amax = nullptr;
     }
-    add(FUSE8_NVTE(nvte_quantize_v2), x, output(out, o_.scale), rule);
+    add(FUSE8_NVTE(nvte_quantize_v2), x, output(out, scale_), rule);
   }
 
   void add_cast() {
@@ -129,12 +131,12 @@ class CallBuilder : NvteHandles {
     add_quantize(matrix(o_.x));
   }
 
-  void add_cast_many(const BufferSet& set) {
+  void add_cast_many(const Problem& problem) {
     const auto inputs = std::make_shared<std::vector<NVTETensor>>(),
                outputs = std::make_shared<std::vector<NVTETensor>>();
-    for (const Operands& one : set.tensors) {
+    for (const Operands& one : problem.tensors) {
       inputs->push_back(matrix(one.x));
-      outputs->push_back(output(one.out, one.scale));
+      outputs->push_back(output(one.out, scale_));
     }
     owned.insert(owned.end(), {inputs, outputs});
     add(FUSE8_NVTE(nvte_multi_cast_transpose), inputs->size(), inputs->data(), outputs->data());
@@ -156,6 +158,7 @@ class CallBuilder : NvteHandles {
   Peer& peer_;
   const Case& c_;
   const Operands& o_;
+  float* scale_;
   std::vector<Work> steps_;
   Call call_;
 };
@@ -172,9 +175,7 @@ std::string short_name(const std::string& path) {
 Provider nvte_provider(const Machine& machine, const std::string& library, const std::string& overlay) {
   const auto peer = std::make_shared<Peer>(Peer{machine, {library, overlay}});
   return {fmt::format("{}{}{}", short_name(library), overlay.empty() ? "" : "+", short_name(overlay)),
-          [peer](const Case& c, const BufferSet& set) {
-            return CallBuilder(*peer, c, set.tensors.front()).build(set);
-          }};
+          [peer](const Problem& problem) { return CallBuilder(*peer, problem).build(problem); }};
 }
 
 }  // namespace fuse8::cli

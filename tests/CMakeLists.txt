@@ -104,4 +104,7 @@ set_tests_properties(every_kernel PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
 
 add_test(NAME architectures COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/architectures.cmake)
 
+if(FUSE8_BUILD_TOOLS)
+  add_subdirectory(cli)
+endif()
 add_subdirectory(nvte)

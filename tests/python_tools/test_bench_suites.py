@@ -1,7 +1,6 @@
 """The benchmark suites on the CPU: their accounting, their workers, and a whole run of each."""
 
 import contextlib
-import functools
 import gc
 import math
 import re
@@ -20,7 +19,7 @@ from bench.contenders import CONTENDERS
 from bench.kernel_inputs import EPSILON, make_set, split_rows
 from bench.kernels import Case
 from bench.layer_trial import LayerTrial, count_saved
-from bench.pool import Job, Pool, Setup
+from bench.pool import Job, Pool, Setup, contest
 from bench.results import Run, shape_of
 from bench.step_trial import StepTrial, build
 from bench.targets import Target
@@ -80,7 +79,7 @@ def test_the_check_passes_a_peer_and_notices_any_wrong_output(case):
             kernel_check.check(case, inputs, outputs | {key: (output.float() * 0.7).to(output.dtype)})
 
 
-def test_peers_take_the_headline_first_and_compile_only_there():
+def test_peers_take_the_core_cells_and_compile_only_the_headline():
     own = {"group": "core", "provider": "fuse8", "shapes": "regular", "bytes": 1, "copy_us": 1}
     norm = {"op": "norm_forward"}
     cells = [
@@ -91,9 +90,9 @@ def test_peers_take_the_headline_first_and_compile_only_there():
     ]
     jobs = kernels.plan(Run({"input": "f16", "output": "e5m2"}, cells), parse_arguments(["kernels"]))
     assert [(job.cell["provider"], shape_of(job.cell)) for job in jobs] == [
-        *((peer, "8192×4096") for peer in ("eager", "liger", "compile")),
-        ("eager", "8192×8192"),
-        *((peer, "4099×3001") for peer in ("eager", "liger")),
+        *(("eager", shape) for shape in ("4099×3001", "8192×8192", "8192×4096")),
+        *(("liger", shape) for shape in ("4099×3001", "8192×4096")),
+        ("compile", "8192×4096"),
     ]
     assert {(job.case.input, job.case.output) for job in jobs} == {("f16", "e5m2")}
 
@@ -112,7 +111,7 @@ def test_a_run_of_kernels_scores_a_peer_by_the_tools_copy(tmp_path, capsys):
     assert peer["kernels"][0]["name"] in capsys.readouterr().out
 
 
-def test_saved_storages_count_once_and_by_kind():
+def test_saved_storages_count_once_and_parameters_never():
     class Keep(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight):
@@ -120,15 +119,14 @@ def test_saved_storages_count_once_and_by_kind():
             return x.clone()
 
     model = torch.nn.Linear(3, 5, bias=False)
-    counts = count_saved(model, lambda: Keep.apply(torch.ones(7, 3), model.weight))
-    kinds = "activation", "weight_copy", "parameter", "saved"
-    assert [counts[f"{kind}_bytes"] for kind in kinds] == [84, 15, 60, 99]
+    model.forward = lambda x: Keep.apply(x, model.weight)
+    assert count_saved(model, torch.ones(7, 3)) == 84 + 15
 
 
 def test_counting_keeps_nothing_alive():
     model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.GELU(), torch.nn.Linear(5, 3))
     weight = weakref.ref(model[0].weight)
-    count_saved(model, functools.partial(model, torch.ones(7, 3)))
+    count_saved(model, torch.ones(7, 3))
     del model
     gc.collect()
     assert weight() is None
@@ -136,14 +134,17 @@ def test_counting_keeps_nothing_alive():
 
 @pytest.mark.parametrize("name", ["mlp_gelu", "mlp_swiglu"])
 def test_layers_compute_the_same_function(name):
-    plain, fused = (measure(LayerTrial, layers.CASES[name], provider) for provider in ("bf16", "speculative"))
-    assert 0 < math.dist(fused["sample"], plain["sample"]) / math.hypot(*plain["sample"]) < 0.2
-    assert fused["saved_bytes"] > 0
+    layer = layers.CASES[name].tiny()
+    trials = (LayerTrial(Job(layer, CONTENDERS[name], 0, {}), CPU) for name in ("bf16", "speculative"))
+    plain, fused = (trial.leaves[-1].grad.float() for trial in trials)
+    assert 0 < (fused - plain).norm() / plain.norm() < 0.2
 
 
 def test_an_overrun_or_a_crash_costs_only_its_own_job():
     options = parse_arguments(["layers", "--device", "cpu", "--contenders", "bf16"])
-    late, crashed, last = jobs = [layers.plan(case, options)[0] for case in list(layers.CASES)[:3]]
+    late, crashed, last = jobs = [
+        contest(layers.CASES[case].tiny(), {"case": case}, ["bf16"])[0] for case in list(layers.CASES)[:3]
+    ]
     with contextlib.closing(Pool(Run({}), jobs, CPU, options)) as pool:
         assert pool.ask(late, "warm", seconds=0.05) == {}
         pool._spawn(crashed)[0].kill()
@@ -153,7 +154,7 @@ def test_an_overrun_or_a_crash_costs_only_its_own_job():
     assert crashed.cell["message"] == "its process ended with status -9"
 
 
-def test_a_run_of_layers_takes_turns_and_checks_its_targets(tmp_path, monkeypatch, capsys):
+def test_a_run_of_layers_checks_its_targets(tmp_path, monkeypatch, capsys):
     # At this size the real target's verdict is chance.
     targets = tuple(Target(("fuse8",), ("bf16",), factor) for factor in (1e-3, 1e3))
     monkeypatch.setitem(layers.CASES, "layer_norm", layers.Layer(("bf16", "fuse8"), targets))
@@ -163,7 +164,7 @@ def test_a_run_of_layers_takes_turns_and_checks_its_targets(tmp_path, monkeypatc
     plain, ours = Run.load(tmp_path / "run.json")
     assert plain["status"] == ours["status"] == "passed"
     assert len(ours["rounds_us"]) == 2 and ours["time_us"] == pytest.approx(sum(ours["rounds_us"]) / 2)
-    assert ours["gradient_error"] < 0.02 and ours["host_us"] > 0
+    assert ours["gradient_norm"] == pytest.approx(plain["gradient_norm"], rel=0.02) and ours["host_us"] > 0
     assert ours["kernels"][0]["name"] in capsys.readouterr().out
 
 
