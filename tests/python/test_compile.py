@@ -8,9 +8,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_families import build, gradients, loss_of
+from torch_families import HandBlock, build, gradients, loss_of
 from torch_support import assert_same, compiled, growing_batches, needs_cuda, step, train, two_blocks, usable
 
 import fuse8.torch as f8
@@ -127,8 +128,10 @@ def test_a_wholly_fused_layer_skips_inductor_and_gives_the_same_bits(family, dyn
         ({"mode": "max-autotune-no-cudagraphs"}, nullcontext()),
         ({}, inductor_config.patch({"triton.cudagraphs": True})),
         ({}, autograd_config.patch(activation_memory_budget=0.5)),
+        ({}, inductor_config.patch(post_grad_custom_post_pass=print)),
+        ({}, sdpa_kernel(SDPBackend.MATH)),
     ],
-    ids=["work", "mode", "graphs", "budget"],
+    ids=["work", "mode", "graphs", "budget", "pass", "attention"],
 )
 def test_inductor_gets_a_layer_with_work_left_or_any_setting(options, settings, inductor):
     with settings:
@@ -144,3 +147,25 @@ def test_a_dispatch_mode_sees_the_chains_of_a_layer_that_skipped_inductor(induct
             gradients("Llama", model)
         totals.append(counter.get_total_flops())
     assert totals[0] == totals[1] and not inductor.called
+
+
+@pytest.mark.parametrize("name", ["speculative", "delayed"])
+@pytest.mark.parametrize("how", ["within a compiled function", "compiled autograd"])
+def test_a_compiled_backward_pass_of_an_eager_block(how, name, device):
+    model, x = f8.convert(HandBlock().to(device), usable(name, device)), torch.randn(2, 12, 64, device=device)
+    twin, whole = copy.deepcopy(model), torch.compile(backend="aot_eager", fullgraph=True)
+    model(x).sum().backward()
+    loss = twin(x).sum()
+    if how == "compiled autograd":
+        with torch._dynamo.compiled_autograd._enable(whole):
+            loss.backward()
+    else:
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_same(*([p.grad for p in own.parameters()] for own in (twin, model)))
+
+
+def test_compiled_autograd_can_trace_past_the_hooks_on_new_modules():
+    layer = torch.nn.Linear(4, 4)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda x: layer(x).sum().backward(), backend="aot_eager")(torch.ones(2, 4))
+    assert_same(layer.bias.grad, torch.full((4,), 2.0))

@@ -70,3 +70,11 @@ def test_samples_in_the_manual(page, index, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert " in samples[index]
     exec(samples[0] + (samples[index] if index else ""), {})
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_a_page_s_samples_run_in_order(page, tmp_path, monkeypatch):
+    pytest.importorskip("transformers.core_model_loading", reason="the export needs transformers 5")
+    monkeypatch.chdir(tmp_path)
+    assert SAMPLES[page]
+    exec("".join(SAMPLES[page]), {})

@@ -14,7 +14,7 @@ from importlib import metadata
 import pytest
 import torch
 import transformers
-from released import write_frozen_and_experts, write_fused
+from released import write_frozen_and_experts, write_fused, write_stored_experts
 from released.write import (
     FAMILIES,
     FOLDER,
@@ -56,7 +56,11 @@ def files_of(path):
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
-LATEST = files_of(FOLDER / "frozen_and_experts.tar.xz")
+ARCHIVES = {
+    "frozen_and_experts": write_frozen_and_experts.CASES,
+    "stored_experts": write_stored_experts.CASES,
+}
+LATEST = files_of(FOLDER / "stored_experts.tar.xz")
 APIS = {"first": json.loads((FOLDER / "api.json").read_text()), "latest": json.loads(LATEST["api.json"])}
 
 
@@ -289,17 +293,19 @@ def test_a_model_with_fused_blocks_and_loss_takes_the_released_step(pickled, fam
     assert_same(f8.revert(model).state_dict(), load_fused(family, logits, "state"))
 
 
-@pytest.mark.parametrize("name", write_frozen_and_experts.CASES)
+@pytest.mark.parametrize(("archive", "name"), [(key, name) for key in ARCHIVES for name in ARCHIVES[key]])
 @pytest.mark.parametrize("pickled", [True, False])
-def test_experts_and_frozen_weights_take_the_released_step(pickled, name):
-    def stored(file):
-        return torch.load(io.BytesIO(LATEST[f"{name}/{file}.pt"]), weights_only=file != "model")
+def test_experts_and_frozen_weights_take_the_released_step(pickled, archive, name):
+    files = files_of(FOLDER / f"{archive}.tar.xz")
 
-    written = json.loads(LATEST["versions.json"])
+    def stored(file):
+        return torch.load(io.BytesIO(files[f"{name}/{file}.pt"]), weights_only=file != "model")
+
+    written = json.loads(files["versions.json"])
     is_other = any(major_minor(metadata.version(p)) != major_minor(v) for p, v in written.items())
     if name != "experts" and (is_other if pickled else name == "mixture" and INSTALLED < (5, 0)):
         pytest.skip(f"the file is tied to {written}")
-    model = stored("model") if pickled else write_frozen_and_experts.CASES[name]()
+    model = stored("model") if pickled else ARCHIVES[archive][name]()
     if not pickled:
         model.load_state_dict(stored("state"))
     assert_same(model.state_dict(), stored("state"))

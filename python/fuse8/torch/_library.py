@@ -65,6 +65,14 @@ def constant_to_compiler(function: _Function) -> _Function:
     return function
 
 
+def hook_new_modules(hook: Callable[[torch.nn.Module, str, Any], None]) -> None:
+    """It also meets the half-built wrappers of `torch.compile`, so Dynamo must not trace it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+    torch.nn.modules.module.register_module_module_registration_hook(hook)
+
+
 _core.bind((*DTYPES, torch.int64), _readable, _allocator, current_stream)
 
 _LIBRARY = torch.library.Library("fuse8", "DEF")  # type: ignore[no-untyped-call]

@@ -12,6 +12,13 @@ from fuse8.torch._capture import capture, nodes
 from fuse8.torch._capture.rewrite import rewrite
 
 _NOT_GENERATED = nodes.LAYOUTS | {"scaled_dot_product_attention"}
+_CUSTOM_PASSES = (
+    "pre_grad_custom",
+    "joint_custom_pre",
+    "joint_custom_post",
+    "post_grad_custom_pre",
+    "post_grad_custom_post",
+)
 
 
 def _is_default_inductor(backend: Any) -> bool:
@@ -19,9 +26,22 @@ def _is_default_inductor(backend: Any) -> bool:
     return (
         getattr(backend, "__name__", "") == "inductor"
         and getattr(backend, "config", None) == {}
+        and not any(getattr(inductor_config, f"{name}_pass") for name in _CUSTOM_PASSES)
         and not inductor_config.triton.cudagraphs
         and autograd_config.activation_memory_budget == 1
     )
+
+
+def _is_attention_restricted() -> bool:
+    """A compiled graph keeps that choice, also for a checkpoint's recomputation outside `sdpa_kernel`."""
+    cuda = torch.backends.cuda
+    kernels = (
+        cuda.flash_sdp_enabled,
+        cuda.mem_efficient_sdp_enabled,
+        cuda.math_sdp_enabled,
+        cuda.cudnn_sdp_enabled,
+    )
+    return not all(is_enabled() for is_enabled in kernels)  # type: ignore[no-untyped-call]
 
 
 def _needs_no_kernel(node: Node) -> bool:
@@ -56,7 +76,9 @@ def rewrite_current_graph() -> None:
     output = InstructionTranslator.current_tx().output
     is_ours = output.root_tx.f_code.co_filename == capture.__file__
     if not is_ours and not output.export and not isinstance(output.compiler_fn, _Rewriting):
-        is_saved = getattr(output, "package", None) is not None
-        is_transformed = torch._C._are_functorch_transforms_active()
-        may_skip = _is_default_inductor(output.compiler_fn) and not is_saved and not is_transformed
+        may_skip = _is_default_inductor(output.compiler_fn) and not (
+            getattr(output, "package", None) is not None  # It is to be saved.
+            or torch._C._are_functorch_transforms_active()
+            or _is_attention_restricted()
+        )
         output.compiler_fn = _Rewriting(output.compiler_fn, may_skip)

@@ -84,7 +84,7 @@ def _register(overload: str, bare_overload: str, *tags: torch.Tag) -> _Operators
         plan = plan_from_text(text)
         if any(t.requires_grad and not wanted for t, wanted in zip(tensors, plan.wanted, strict=True)):
             plan = None  # type: ignore[assignment]
-        _save(ctx, plan, tensors, keys, output, backward)
+        _save(ctx, plan, tensors, keys, output, backward is _stateful.backward)
 
     def differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         return _differentiate(ctx, grads[:-1]), [None] * len(ctx.keys), None
@@ -109,11 +109,24 @@ def _backward_flops(grads: Any, kept: Any, *others: Any, **_: Any) -> int:
     return plan.flops(True) * math.prod(_with_tokens(plan, grads, kept)[:-1])
 
 
-def _save(ctx: Any, plan: Plan | None, tensors: Any, keys: Any, results: list[Tensor], backward: Any) -> None:
-    ctx.plan, ctx.keys, ctx.backward_operator = plan, keys, backward
+def _save(
+    ctx: Any, plan: Plan | None, tensors: Any, keys: Any, results: list[Tensor], is_stateful: bool
+) -> None:
+    ctx.plan, ctx.keys, ctx.is_stateful = plan, keys, is_stateful
     if plan is not None:
         everything = (*tensors, *results)
         ctx.save_for_backward(results[-1], *[everything[place] for place in plan.kept_places])
+
+
+def _traced_backward(text: str, is_stateful: bool, grads: Any, kept: Any, saved: Tensor, keys: Any) -> Any:
+    results = (_stateful if is_stateful else _stateless).backward(list(grads), kept, saved, keys, text)
+    return plan_from_text(text).spread(results, grads[0])
+
+
+@constant_to_compiler
+def _hide_traced_backward() -> None:
+    """Dynamo cannot follow the extension. Not at import, since that would load Dynamo."""
+    torch.compiler.allow_in_graph(_traced_backward)  # type: ignore[no-untyped-call]
 
 
 def _differentiate(ctx: Any, grads: Sequence[Tensor], is_eager: bool = False) -> list[Tensor | None]:
@@ -127,15 +140,17 @@ def _differentiate(ctx: Any, grads: Sequence[Tensor], is_eager: bool = False) ->
             f"{plan.name}: backward ran with create_graph=True, but it has no second derivative"
         )
     saved, *kept = ctx.saved_tensors
-    if are_plain((*grads, saved, *kept)):
-        into = None
-        if is_eager and plan.trained_linears:
-            into = in_place.weight_gradients(ctx, plan)
-        elif is_eager and plan.overwrites_logits and ctx.may_donate:
-            into = in_place.donated(kept, len(plan.wanted))
-        results = plan.backward(grads, kept, saved, plan.states(kept, ctx.keys, False), into)
-    else:
-        results = ctx.backward_operator(list(grads), kept, saved, ctx.keys, plan.text)
+    is_compiled = torch.compiler.is_dynamo_compiling()  # By compiled autograd, or within a compiled function.
+    if is_compiled:
+        _hide_traced_backward()
+    if is_compiled or not are_plain((*grads, saved, *kept)):
+        return _traced_backward(plan.text, ctx.is_stateful, grads, kept, saved, ctx.keys)  # type: ignore[no-any-return]
+    into = None
+    if is_eager and plan.trained_linears:
+        into = in_place.weight_gradients(ctx, plan)
+    elif is_eager and plan.overwrites_logits and ctx.may_donate:
+        into = in_place.donated(kept, len(plan.wanted))
+    results = plan.backward(grads, kept, saved, plan.states(kept, ctx.keys, False), into)
     return plan.spread(results, grads[0])  # type: ignore[no-any-return]
 
 
@@ -170,7 +185,7 @@ class _Chain(torch.autograd.Function):
         if plan.overwrites_logits:
             # An alias, so that the storage's owners tell whether the caller still has the logits.
             tensors, ctx.may_donate = (x.detach(), *tensors[1:]), in_place.may_donate()
-        _save(ctx, plan, tensors, keys, results, (operators or _stateful).backward)
+        _save(ctx, plan, tensors, keys, results, operators is not _stateless)
         return (*results[:-1], x) if hands_on else tuple(results[:-1])
 
     @staticmethod

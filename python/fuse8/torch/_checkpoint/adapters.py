@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from fuse8.torch._checkpoint.entries import CheckpointedModule, is_entry
+from fuse8.torch._library import hook_new_modules
 
 _COPIES = "modules_to_save"
 _watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -51,4 +52,4 @@ def forget(module: nn.Module) -> None:
     _watched.discard(module)
 
 
-nn.modules.module.register_module_module_registration_hook(note_child)
+hook_new_modules(note_child)

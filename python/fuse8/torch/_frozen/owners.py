@@ -22,7 +22,7 @@ from fuse8.torch._frozen.storage import (
     weights_of,
     whole,
 )
-from fuse8.torch._library import HIGH_PRECISION
+from fuse8.torch._library import HIGH_PRECISION, hook_new_modules
 from fuse8.torch._nn.parts import is_distributed
 
 _OF_CHECKPOINT = f"its base layer is of an FP8 checkpoint, but it must be in high precision; {DEQUANTIZE}"
@@ -164,4 +164,4 @@ def guard(model: nn.Module) -> None:
             vars(module)["_load_from_state_dict"] = _Method(_load, module, "_load_from_state_dict")
 
 
-nn.modules.module.register_module_module_registration_hook(_guard_wrapper)
+hook_new_modules(_guard_wrapper)
