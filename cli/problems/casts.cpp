@@ -59,14 +59,13 @@ void define_cast_many(Problem& p) {
   int64_t total = 0;
   for (int64_t k = 0; k < kTensors; ++k) total += weight(k);
   std::vector<ConstView> inputs;
-  std::vector<Output> outputs;
   for (int64_t k = 0, left = p.shape.rows; left > 0; left -= inputs[k++].rows) {
     const int64_t share = std::max<int64_t>(p.shape.rows * weight(k) / total / 16 * 16, 16);
-    const Shape shape{k == kTensors - 1 ? left : std::min(share, left), p.shape.cols};
-    p.tensors.push_back({.x = p.input(shape), .out = p.output(shape)});
+    p.tensors.push_back({.x = p.input({k == kTensors - 1 ? left : std::min(share, left), p.shape.cols})});
     inputs.emplace_back(p.tensors.back().x);
-    outputs.push_back(p.tensors.back().out);
   }
+  std::vector<Output> outputs;
+  for (Operands& o : p.tensors) outputs.push_back(o.out = p.output({o.x.rows, o.x.cols}));
   p.call = [=](Backend) { return bind(0, quantize_many, inputs, outputs); };
   p.expected = unchanged;
   p.term_size = 0;
