@@ -14,7 +14,7 @@ void define_loss(Problem& p, Operands& o) {
   o.out.rowwise = is_forward ? losses : p.result(p.shape);
   const auto label = [=](int64_t row, int64_t) { return static_cast<double>(row * 7919 % o.x.cols); };
   const std::size_t bytes = cross_entropy_workspace_size(column.rows);
-  const Operation forward =
+  Operation forward =
       bind(bytes, cross_entropy_forward, LossForward{o.x, labels, losses, log_sums}, kOptions);
   const LossBackward backward{o.x, labels, log_sums, losses, o.out.rowwise};
   p.prepare = [=] {
