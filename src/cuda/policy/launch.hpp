@@ -34,6 +34,8 @@ struct Reach {
   int from_percent = 0;
   // Of a wave: the blocks of a short grid that prefetch their own input instead.
   int early_percent = 50;
+  // The longest grid that counts as short.
+  int early_waves = 2;
 };
 
 // For a grid whose blocks all start at once.
@@ -44,7 +46,7 @@ inline Prefetch prefetch(const Card& card, std::int64_t blocks, int blocks_per_s
                          Reach reach) {
   const std::int64_t wave = std::int64_t{blocks_per_sm} * card.sm_count;
   // In a grid of a wave or two, the first blocks prefetch their own input instead, which gains up to 0.12.
-  if (blocks <= card.tuned(Knob::EarlyWaves, 2) * wave)
+  if (blocks <= card.tuned(Knob::EarlyWaves, reach.early_waves) * wave)
     return {0, static_cast<std::uint32_t>(wave * reach.early_percent / 100), 0};
   const std::int64_t ahead = card.tuned<std::int64_t>(Knob::PrefetchKb, reach.kb) * 1024 / block_bytes;
   const std::int64_t first = wave * card.tuned(Knob::PrefetchFrom, reach.from_percent) / 100;

@@ -41,11 +41,13 @@ Inputs inputs_of(const RotaryGrad& s) {
 
 // One input gains 0.01 to 0.08, and a block scaling of several, with two blocks on an SM, 0.01 to 0.04. The
 // rest, F32 among them, have enough in flight or no instructions to spare, and would lose up to 0.2.
-// In a short grid, a block scaling gains 0.03 with fewer early blocks, and a gradient's sums with more.
-Reach tile_reach(Variant variant, int matrices, bool has_sums) {
+// With at most two tiles for each SM, a block scaling gains 0.03 with fewer early blocks, and a gradient's
+// sums with more. With three, either would lose up to 0.08.
+Reach tile_reach(Variant variant, int matrices, bool has_sums, bool is_tiny) {
   if (!variant.aligned || size_of(variant.dtype) == 4) return {};
-  if (variant.sink == SinkKind::Block) return matrices == 1 ? Reach{3072, 60, 25} : Reach{2560, 0, 25};
-  return matrices == 1 ? Reach{3072, 60} : Reach{0, 0, has_sums ? 75 : 50};
+  if (variant.sink == SinkKind::Block)
+    return matrices == 1 ? Reach{3072, 60, is_tiny ? 25 : 50} : Reach{2560, 0, 25};
+  return matrices == 1 ? Reach{3072, 60} : Reach{0, 0, has_sums && is_tiny ? 75 : 50};
 }
 
 }  // namespace
@@ -98,9 +100,13 @@ Tiles tiles(const Card& card, const Source& source, const Output& out, bool has_
   const bool streams = second_pass && has_data(out) && !grid.pair_halves && grid.step == kTile;
 
   Launch launch = tile_launch(tile_count(grid), out, is_aligned, both_halves ? 2 : 1);
+  Reach reach =
+      tile_reach(variant, inputs.matrices, has_sums, launch.blocks <= 2 * std::int64_t{card.sm_count});
+  // A plain cast's second wave gains up to 0.08 by being prefetched, unless its input is in L2 already.
+  if (reach.kb > 0 && std::holds_alternative<Values>(source) && has_data(out) && !second_pass)
+    reach.early_waves = 1;
   launch.prefetch = prefetch(card, launch.blocks, both_halves ? 2 : 3,
-                             std::int64_t{inputs.matrices} * tile_bytes(size_of(input.dtype)),
-                             tile_reach(variant, inputs.matrices, has_sums));
+                             std::int64_t{inputs.matrices} * tile_bytes(size_of(input.dtype)), reach);
   return {variant, matrix, grid, streams, launch};
 }
 
@@ -117,7 +123,7 @@ Tiles transpose(const Card& card, const ConstView& x, const View& out, bool has_
   // Up to 0.06, and a short grid gains 0.07 with fewer early blocks. F32 has enough in flight. With fast
   // memory, the nearer reach gains 16-bit elements 0.01 more.
   const int kb = size == 4 ? 0 : size == 2 && card.has_fast_memory() ? 1536 : 2048;
-  launch.prefetch = prefetch(card, launch.blocks, 4, tile_bytes(size), {kb, 70, 33});
+  launch.prefetch = prefetch(card, launch.blocks, 4, tile_bytes(size), {kb, 70, 33, size == 2 ? 1 : 2});
   return {{x.dtype, aligned(x), SinkKind::Floats}, {x.rows, x.cols}, grid, false, launch};
 }
 
