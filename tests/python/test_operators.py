@@ -49,6 +49,7 @@ USES = {
     "linear": lambda x: layer_both_ways(f8.Linear(24, 10, recipe=f8.BlockScaling(emulate=True)), x),
     "mlp": lambda x: layer_both_ways(f8.LayerNormMLP(24, 10, "geglu", f8.CurrentScaling(emulate=True)), x),
     "experts": lambda x: experts_both_ways(f8.CurrentScaling(emulate=True), x),
+    "contiguous": lambda x: torch.ops.fuse8.contiguous(x.requires_grad_().T),
     "plain_experts": lambda x: experts_both_ways("mxfp8", x),
     "delayed_mlp": lambda x: layer_both_ways(
         f8.LayerNormMLP(24, 10, "gelu", f8.DelayedScaling(emulate=True)), x
@@ -75,7 +76,7 @@ def test_opcheck(use, device, monkeypatch):
     assert calls
     for operator, arguments in calls:
         forward = "bare" not in operator.name() and operator.overloadpacket in [
-            getattr(torch.ops.fuse8, n) for n in ("chain", "gather", "combine")
+            getattr(torch.ops.fuse8, n) for n in ("chain", "gather", "combine", "contiguous")
         ]
         arguments = tree_map_only(
             torch.Tensor,
