@@ -283,7 +283,8 @@ TEST_P(EveryKernel, StoredWeightsWithAdapters) {
 
 TEST_P(EveryKernel, StoredExperts) {
   ChainSpec spec{.width = 128, .steps = {step::Experts{.mixture = {3, 2}, .ffn = 72, .stored = true}}};
-  spec.options.recipe = recipes_of_experts(device())[2];
+  spec.options.recipe = Recipe::block();
+  spec.options.recipe.emulate = true;
   Arena arena = bare_arena();
   const TestChain chain(arena, spec);
   const Snapshot results = chain.run();
@@ -329,7 +330,8 @@ TEST_P(EveryKernel, Experts) {
   }
 }
 
-// The sanitizers do not see what CUTLASS's kernels write, so nothing here reads it on the device.
+// The sanitizers see neither the results nor the tensor maps that CUTLASS's kernels write. So this arena
+// starts dirty, nothing here reads a result on the device, and the chains above are emulated.
 TEST_P(EveryKernel, GroupedGemms) {
   const Format rows = format_of(Scaling::Block1D);
   for (const GroupedAlong along : {GroupedAlong::Rows, GroupedAlong::Depth}) {
