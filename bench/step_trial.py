@@ -1,6 +1,7 @@
 """Builds one contender's model, and measures its training step."""
 
 import gc
+import math
 from dataclasses import replace
 
 import torch
@@ -93,6 +94,8 @@ class StepTrial(TrainingTrial):
 
     def measure(self) -> Cell:
         figures = super().measure() | {"loss": self._loss.item()}
+        if not math.isfinite(figures["loss"]):
+            raise ArithmeticError("the loss is not finite")
         if self.job.contender.compiled:  # It would compile again for the short step.
             recompiles = counters["stats"]["unique_graphs"] - self._graphs
             return figures | {"recompiles": recompiles, "graph_breaks": sum(counters["graph_break"].values())}

@@ -138,6 +138,7 @@ def test_layers_compute_the_same_function(name):
     trials = (LayerTrial(Job(layer, CONTENDERS[name], 0, {}), CPU) for name in ("bf16", "speculative"))
     plain, fused = (trial.leaves[-1].grad.float() for trial in trials)
     assert 0 < (fused - plain).norm() / plain.norm() < 0.2
+    assert measure(LayerTrial, layer, "speculative")["saved_bytes"] > 0
 
 
 def test_an_overrun_or_a_crash_costs_only_its_own_job():

@@ -43,11 +43,12 @@ Inputs inputs_of(const RotaryGrad& s) {
 // rest, F32 among them, have enough in flight or no instructions to spare, and would lose up to 0.2.
 // With at most two tiles for each SM, a block scaling gains 0.03 with fewer early blocks, and a gradient's
 // sums with more. With three, either would lose up to 0.08.
-Reach tile_reach(Variant variant, int matrices, bool has_sums, bool is_tiny) {
+// A first cast of plain values gains up to 0.08 by prefetching its second wave too.
+Reach tile_reach(Variant variant, int matrices, bool has_sums, bool is_tiny, bool is_first_cast) {
   if (!variant.aligned || size_of(variant.dtype) == 4) return {};
-  if (variant.sink == SinkKind::Block)
-    return matrices == 1 ? Reach{3072, 60, is_tiny ? 25 : 50} : Reach{2560, 0, 25};
-  return matrices == 1 ? Reach{3072, 60} : Reach{0, 0, has_sums && is_tiny ? 75 : 50};
+  const bool in_blocks = variant.sink == SinkKind::Block;
+  if (matrices == 1) return {3072, 60, in_blocks && is_tiny ? 25 : 50, is_first_cast ? 1 : 2};
+  return in_blocks ? Reach{2560, 0, 25} : Reach{0, 0, has_sums && is_tiny ? 75 : 50};
 }
 
 }  // namespace
@@ -100,11 +101,9 @@ Tiles tiles(const Card& card, const Source& source, const Output& out, bool has_
   const bool streams = second_pass && has_data(out) && !grid.pair_halves && grid.step == kTile;
 
   Launch launch = tile_launch(tile_count(grid), out, is_aligned, both_halves ? 2 : 1);
-  Reach reach =
-      tile_reach(variant, inputs.matrices, has_sums, launch.blocks <= 2 * std::int64_t{card.sm_count});
-  // A plain cast's second wave gains up to 0.08 by being prefetched, unless its input is in L2 already.
-  if (reach.kb > 0 && std::holds_alternative<Values>(source) && has_data(out) && !second_pass)
-    reach.early_waves = 1;
+  const Reach reach =
+      tile_reach(variant, inputs.matrices, has_sums, launch.blocks <= 2 * std::int64_t{card.sm_count},
+                 std::holds_alternative<Values>(source) && has_data(out) && !second_pass);
   launch.prefetch = prefetch(card, launch.blocks, both_halves ? 2 : 3,
                              std::int64_t{inputs.matrices} * tile_bytes(size_of(input.dtype)), reach);
   return {variant, matrix, grid, streams, launch};
